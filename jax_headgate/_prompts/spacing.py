@@ -1,0 +1,52 @@
+"""Where the space between a prompt and its answer goes."""
+
+import re
+import unicodedata
+
+_SPACES = " \N{NO-BREAK SPACE}"
+
+# Thai, Lao, Tibetan, Burmese, Khmer, kana, Han and full-width forms. Korean is written with spaces.
+_UNSPACED_SCRIPT = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f"
+    "\U00020000-\U0003ffff]"
+)
+# A straight quote that opens, or a hyphen or slash that is attached to a word.
+_OPEN_END = re.compile(r"""(?:^|[\s(\[{=])["'`]$|\w[-/_]$""")
+
+
+def join(prompt: str, answer: str) -> tuple[str, str]:
+    """The prompt without trailing spaces, and the answer with the space that belongs before it.
+
+    Tokenizers attach a space to the word after it, and spreadsheets drop leading spaces. A space that was
+    written, on either side, is kept. Otherwise one is added where prose would have one.
+
+    >>> join("gave it to", "Mary"), join("gave it to ", "Mary")
+    (('gave it to', ' Mary'), ('gave it to', ' Mary'))
+    >>> join("the year 17", "33")
+    ('the year 17', '33')
+    """
+    stem = prompt.rstrip(_SPACES)
+    if not stem or not answer.strip(_SPACES):
+        return stem, answer
+    written = prompt[len(stem) :]
+    answer = re.sub("^\N{NO-BREAK SPACE}", " ", answer.rstrip(_SPACES))
+    if stem.endswith("\n"):
+        return stem, written + answer  # Indentation, whose width matters.
+    if answer[0].isspace():
+        return stem, answer
+    return stem, " " + answer if written or not _attached(stem[-2:], answer[0]) else answer
+
+
+def _attached(end: str, first: str) -> bool:
+    """Whether text that starts with `first` follows text that ends with `end` without a space."""
+    last = end[-1]
+    return bool(
+        last.isspace()
+        or (first.isdigit() and re.search(r"\d\.?$", end))
+        or unicodedata.category(first)[0] in "PM"
+        or first in "<>=+^`|~"
+        or unicodedata.category(last) in ("Ps", "Pi")
+        or (unicodedata.category(last) == "Sc" and first.isdigit())
+        or _OPEN_END.search(end)
+        or _UNSPACED_SCRIPT.search(last + first)
+    )
