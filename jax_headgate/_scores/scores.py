@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._layout import Layout
+from . import reading, table
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -46,6 +51,21 @@ class Scores:
         """The mean metric with nothing changed."""
         return float(self.baseline_per_example.mean(dtype=np.float64))
 
+    @property
+    def heads(self) -> list[str]:
+        """The heads that `circuit` kept, or that pruning removed."""
+        return list(self._detail("heads", "circuit and prune"))
+
+    @property
+    def faithfulness(self) -> Any:
+        """`(kept - none) / (all - none)`: a number after `circuit`; one per set after `ablate`."""
+        return self._detail("faithfulness", "circuit, and ablate with heads to keep,")
+
+    def _detail(self, name: str, source: str) -> Any:
+        if name not in self.details:
+            raise AttributeError(f"this {self.analysis} result has no {name}: {source} give one")
+        return self.details[name]
+
     def name(self, *index: int) -> str:
         """What `effect[index]` is about: `"9.6"`, `"9.6@-1"`, `"9.6+9.9"`, or a set's label."""
         if self.axes[0] == "layer":
@@ -54,7 +74,7 @@ class Scores:
 
     def entries(self) -> list[tuple[int, ...]]:
         """The index of every effect that was studied, each pair once."""
-        studied = self.exact | ~np.isnan(self.effect)
+        studied = reading.studied(self)
         if self.axes[0] == "first":
             studied = np.triu(studied)
         return [tuple(index) for index in np.argwhere(studied).tolist()]
@@ -66,3 +86,25 @@ class Scores:
         entries = [i for i in self.entries() if self.exact[i] or self.analysis != "rank"]
         entries.sort(key=lambda i: -np.nan_to_num(abs(self.effect[i]), nan=np.inf))
         return [(self.name(*i), float(self.effect[i])) for i in entries[:k]]
+
+    def plot(self) -> "Figure":
+        """A new matplotlib figure: a heatmap, bars for `ablate`, or a curve for `circuit` and `prune`."""
+        from .plots import plot
+
+        return plot(self)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each effect that was studied, with the columns of `heads.csv`."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas needs pandas: pip install pandas") from None
+        return pandas.DataFrame(table.columns(self))
+
+    def __repr__(self) -> str:
+        return reading.summary(self)
+
+    def _repr_png_(self) -> bytes:
+        from .plots import png
+
+        return png(self.plot(), dpi=100)

@@ -1,0 +1,162 @@
+"""A run's folder: what is written there, and how it is read back."""
+
+import csv
+import dataclasses
+import hashlib
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._layout import Layer, Layout
+from .._scores import Scores, reading, table
+from .atomic import replace_files
+
+FORMAT_VERSION = 1
+RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
+"""Every name that `save_run` may write or remove. A run has one of the three pictures."""
+
+_ARRAYS = ("effect", "stderr", "per_example", "exact", "baseline_per_example")
+
+
+def save_run(
+    scores: Scores, folder: str | os.PathLike[str], *, command: str | None = None, overwrite: bool = False
+) -> None:
+    """Write `heads.csv`, a picture, `report.html`, `scores.npz` and `run.json` to a folder.
+
+    Args:
+        scores: the result of any analysis.
+        folder: created if need be. Files of other names in it are left alone.
+        command: what reproduces the run, to show in the report.
+        overwrite: replace a different run, or other files with these names.
+
+    Raises:
+        FileExistsError: the folder holds a different run.
+    """
+    from .._scores.plots import png
+    from .page import page
+
+    folder = Path(folder).expanduser()
+    archive = _archive(scores)
+    if not overwrite:
+        _refuse_other_run(folder, archive)
+    picture = png(scores.plot())
+    kind = "heatmap" if scores.axes[0] != "set" else "curve" if "curve" in scores.details else "effects"
+    # The archive goes first, to mark the folder as this run's; run.json last, to mark it complete.
+    contents = {
+        "scores.npz": archive,
+        "heads.csv": _csv(scores),
+        f"{kind}.png": picture,
+        "report.html": page(scores, picture, command).encode(errors="replace"),
+        "run.json": _run_json(scores, command, _checksum(archive)),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    left_by_a_kill = [path.name for name in RUN_FILES for path in folder.glob(f".{name}.????????.tmp")]
+    replace_files(folder, contents, remove=[*RUN_FILES, *left_by_a_kill])
+
+
+def load_run(folder: str | os.PathLike[str]) -> Scores:
+    """The `Scores` that `save_run` or a `headgate` command stored in a folder."""
+    folder = Path(folder).expanduser()
+    if not (folder / "run.json").is_file():
+        raise FileNotFoundError(f"{folder} holds no finished run: there is no run.json in it")
+    try:
+        run = json.loads((folder / "run.json").read_bytes())
+        version = int(run["format_version"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise ValueError(f"{folder / 'run.json'} is damaged, or was not written by headgate") from None
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"the run in {folder} has format version {version}, and this jax_headgate reads up to "
+            f"{FORMAT_VERSION}: upgrade it"
+        )
+    path = folder / "scores.npz"
+    archive = path.read_bytes() if path.is_file() else b""
+    if _checksum(archive) != run.get("scores_sha256"):
+        raise ValueError(
+            f"the run in {folder} is damaged: scores.npz is missing, or is not the one in run.json"
+        )
+    with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
+        arrays = {name: stored[name] for name in _ARRAYS}
+        about = json.loads(stored["about"].tobytes())
+    layers = tuple(Layer(**layer | {"heads": tuple(layer["heads"])}) for layer in about.pop("layers"))
+    about |= {name: tuple(about[name]) for name in ("axes", "examples", "labels")}
+    return Scores(layout=Layout(layers), **arrays, **about)
+
+
+def _refuse_other_run(folder: Path, archive: bytes) -> None:
+    present = [name for name in RUN_FILES if (folder / name).exists()]
+    if present and not ("scores.npz" in present and (folder / "scores.npz").read_bytes() == archive):
+        raise FileExistsError(
+            f"{folder} holds a different run, or other files named {', '.join(present)}: "
+            "choose another folder, or pass overwrite=True"
+        )
+
+
+def _archive(scores: Scores) -> bytes:
+    """All of `scores`. The same result gives the same bytes."""
+    about = {
+        name: getattr(scores, name)
+        for name in ("analysis", "axes", "examples", "labels", "settings", "details")
+    }
+    about["layers"] = [dataclasses.asdict(layer) for layer in scores.layout.layers]
+    text = json.dumps(_plain(about, strict=False)).encode()
+    arrays: dict[str, Any] = {name: np.ascontiguousarray(getattr(scores, name)) for name in _ARRAYS}
+    buffer = io.BytesIO()
+    np.savez(buffer, about=np.frombuffer(text, np.uint8), **arrays)
+    return buffer.getvalue()
+
+
+def _checksum(archive: bytes) -> str:
+    return hashlib.sha256(archive).hexdigest()
+
+
+def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
+    run = {"format_version": FORMAT_VERSION, "analysis": scores.analysis, "baseline": scores.baseline}
+    if scores.analysis == "ablate":
+        run |= {"effect": scores.effect.squeeze(), "stderr": scores.stderr.squeeze(), "sets": scores.labels}
+    run |= {
+        name: scores.settings[name] for name in ("model", "revision", "devices") if name in scores.settings
+    }
+    run |= {"command": command, "settings": scores.settings, "scores_sha256": checksum}
+    if warnings := reading.warnings(scores):
+        run["warnings"] = warnings
+    run |= {name: value for name, value in scores.details.items() if name not in run}
+    return (json.dumps(_plain(run, strict=True), indent=2, allow_nan=False) + "\n").encode()
+
+
+def _plain(value: Any, strict: bool) -> Any:
+    """As JSON values. Strict JSON has no NaN or infinity, so they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(item, strict) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, strict) for item in value]
+    return None if strict and isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _csv(scores: Scores) -> bytes:
+    columns = table.columns(scores)
+    if "set" in columns:
+        # A spreadsheet would turn the set "9.10" into 9.1, or into a date.
+        columns["set"] = [re.sub(r"^(?=[0-9][0-9.,+ ]*$)", "heads ", label) for label in columns["set"]]
+    columns["stderr"] = [None if math.isnan(value) else value for value in columns["stderr"]]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows(map(_cell, row) for row in zip(*columns.values()))
+    return text.getvalue().encode(errors="replace")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, str):
+        # An apostrophe stops a spreadsheet from running the text as a formula.
+        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    return f"{value:.9g}" if isinstance(value, float) else value
