@@ -17,6 +17,7 @@ SPELLINGS = {
     "pair": ("pair",),
     "counterfactual_pair": ("counterfactual_pair",),
 }
+ANSWERS = ("answer", "wrong_answer")
 BLIMP_PREFIX = {
     "prompt": "one_prefix_prefix",
     "answer": "one_prefix_word_good",
@@ -96,6 +97,11 @@ def is_header(names: Sequence[str], columns: Mapping[str, str]) -> int:
     return len(keys.intersection(map(key, (*leads, *others))) - {""})
 
 
+def is_answer(name: str, columns: Mapping[str, str]) -> bool:
+    spellings = (n for ours in ANSWERS for n in (*SPELLINGS[ours], BLIMP_PREFIX[ours], columns.get(ours, "")))
+    return key(name) in map(key, spellings)
+
+
 def missing_prompt(names: Iterable[object], columns: Mapping[str, str]) -> ValueError:
     if columns.get("prompt"):
         return _missing("prompt", columns["prompt"], names)
@@ -137,7 +143,7 @@ def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token
     taken = {key(path) for path in paths.values()}
     for ours, spellings in SPELLINGS.items():
         found = [name for name in spellings if ours not in paths and key(name) in keys - taken]
-        if columns or len(found) > 1:
+        if "prompt" in columns or "answer" in columns or len(found) > 1:
             found = [name for name in found if token_ids or key(name) not in _TOKEN_ID_COLUMNS]
         if token_ids:
             found = [name for name in found if key(name) in _TOKEN_ID_COLUMNS] or found
@@ -161,10 +167,10 @@ def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token
 def _refuse_near_misses(names: list[Any], paths: Mapping[str, str], columns: Mapping[str, str]) -> None:
     """A dropped `wrong_answer` would change the metric and still give a plausible number."""
     ours_by_key = {key(name): name for name in SPELLINGS}
-    used = {key(path).split(".")[0] if "." in path else key(path) for path in paths.values()}
+    used = {key(name) for path in paths.values() for name in (path, path.split(".")[0])}
     for name in names:
         text = key(name)
-        if text in used or text in map(key, paths.values()) or text.endswith(("id", "idx", "ids", "index")):
+        if text in used or text.endswith(("id", "idx", "ids", "index")):
             continue
         close = [ours_by_key[match] for match in difflib.get_close_matches(text, ours_by_key, 1, 0.8)]
         hinted = [ours for ours, pattern in _HINTS.items() if re.match(pattern, text)]

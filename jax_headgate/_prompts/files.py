@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from .columns import is_header, key, missing_prompt
-from .limits import MAX_BYTES, MAX_LENGTH, MAX_NESTING, MAX_TITLE_LINES, check_row_count
+from .columns import is_answer, is_header, key, missing_prompt
+from .limits import MAX_BYTES, MAX_LENGTH, MAX_LINES, MAX_NESTING, MAX_TITLE_LINES, check_row_count
 
 Records = list[tuple[int, Any]]
 Problems = list[tuple[int, str]]
 
 _DELIMITERS = ",;\t|"
+_SNIFFED = 4096
 _NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".pkl", ".pt", ".gz", ".zip")
 _TOO_DEEP = f"the JSON is nested more than {MAX_NESTING} levels deep, which is the limit"
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")
@@ -62,7 +63,11 @@ def _table(text: str, columns: Mapping[str, str]) -> tuple[Records, Problems]:
     # Only the header is sniffed: commas, apostrophes and leading spaces in prompts mislead the sniffer.
     # One column has no delimiter to find, and its commas are the prompts' own.
     try:
-        dialect = csv.Sniffer().sniff(top[start], _DELIMITERS) if len(names[start]) > 1 else csv.excel_tab
+        dialect = (
+            csv.Sniffer().sniff(top[start][:_SNIFFED], _DELIMITERS)
+            if len(names[start]) > 1
+            else csv.excel_tab
+        )
     except csv.Error:
         raise ValueError(
             f"cannot tell what separates the columns of the header on line {start + 1}"
@@ -74,16 +79,19 @@ def _table(text: str, columns: Mapping[str, str]) -> tuple[Records, Problems]:
     header = [name.strip() for name in next(cells(True))]
     while header and not header[-1]:
         header.pop()
-    for number, above in enumerate(csv.reader(top[:start], delimiter=dialect.delimiter), 1):
-        if sum(map(bool, above)) >= len(header) > 1:
+    # In a file with no header, one cell such as "clean" must not turn the rows above it into a title.
+    for number, above in enumerate(names[:start], 1):
+        if is_header(header, columns) < 2 and sum(map(bool, above)) >= len(header) > 1:
             raise ValueError(
                 f"line {start + 1} looks like the header, but line {number} above it is as wide: "
                 "put the column names on the first line"
             )
-    # A space after a delimiter is part of an answer, unless every cell has one, in the header too.
-    padded = all(cell[:1] in ("", " ") for row in cells(False) for cell in row[1:])
-    known = [name for name in header if name]
-    twice = {name for name in known if known.count(name) > 1}
+    # Spaces after the header's delimiters mean padding. An answer's space can be its own, though, so it is
+    # padding only if every cell in the file has one.
+    spaced = (all(cell[:1] in ("", " ") for cell in row[1:]) for row in cells(False))
+    padded_header = next(spaced) and len(header) > 1
+    padded = padded_header and all(spaced)
+    trim = [padded_header and not is_answer(name, columns) for name in header]
 
     records: Records = []
     problems: Problems = []
@@ -98,8 +106,9 @@ def _table(text: str, columns: Mapping[str, str]) -> tuple[Records, Problems]:
         else:
             # A repeated name gets a space, so that it is refused as a second spelling if it is used.
             record: dict[str, str] = {}
-            for name, cell in zip(header, row + [""] * len(header)):
-                record[f"{name} " if name in twice and name in record else name] = cell
+            for i, name in enumerate(header):
+                cell = "" if i >= len(row) else trimmed[i] if trim[i] else row[i]
+                record[f"{name} " if name and name in record else name] = cell
             records.append((number, record))
     return records, problems
 
@@ -114,6 +123,8 @@ def _cells(text: str, start: int, delimiter: str, skip_spaces: bool) -> Iterator
                 check_row_count(number)
                 yield row
                 number += 1
+            elif reader.line_num > MAX_LINES:
+                raise ValueError(f"there are more than {MAX_LINES:,} lines, which is the limit")
             line = start + reader.line_num + 1
     except csv.Error as error:
         cause = (

@@ -2,6 +2,8 @@
 
 MAX_BYTES = 128 * 2**20
 MAX_ROWS = 100_000
+MAX_LINES = 2_000_000
+"""Checked at empty rows, of which a spreadsheet can export a million."""
 MAX_NESTING = 32
 MAX_LENGTH = 100_000
 """Of one prompt or answer, in characters or token ids. Below the `csv` module's own limit on a cell."""

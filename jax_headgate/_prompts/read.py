@@ -10,12 +10,10 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from .columns import ABSENT, Plan, check_mapping, key, lookup, plan
+from .columns import ABSENT, ANSWERS, Plan, check_mapping, key, lookup, plan
 from .files import Problems, Records, read_file, unpack
 from .limits import MAX_LENGTH, MAX_ROWS, check_row_count
 from .rows import Row, Text, refuse_rows
-
-_ANSWERS = ("answer", "wrong_answer")
 
 
 def read_prompts(
@@ -124,7 +122,7 @@ def _parts(record: Mapping[Any, Any], layout: Plan, cells: "_Cells") -> tuple[di
     for name, path in paths.items():
         value = _plain(lookup(record, path))
         if _is_empty(value):
-            if name == "prompt" or (layout.sentences is not None and name in _ANSWERS):
+            if name == "prompt" or (layout.sentences is not None and name in ANSWERS):
                 causes.append(f"{path} is empty")
                 parts[name] = None
             continue
@@ -150,7 +148,7 @@ class _Cells:
     in_file: bool
 
     def read(self, name: str, path: str, value: Any) -> Text | tuple[Text, ...]:
-        if name not in _ANSWERS:
+        if name not in ANSWERS:
             return (
                 self.ids(value) if name in ("prompt", "counterfactual") and _is_ids(value) else _text(value)
             )

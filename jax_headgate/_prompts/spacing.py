@@ -18,7 +18,7 @@ def join(prompt: str, answer: str) -> tuple[str, str]:
     """The prompt without trailing spaces, and the answer with the space that belongs before it.
 
     Tokenizers attach a space to the word after it, and spreadsheets drop leading spaces. A space that was
-    written, on either side, is kept. Otherwise one is added where prose would have one.
+    written, on either side, is kept, once. Otherwise one is added where prose would have one.
 
     >>> join("gave it to", "Mary"), join("gave it to ", "Mary")
     (('gave it to', ' Mary'), ('gave it to', ' Mary'))
@@ -28,13 +28,11 @@ def join(prompt: str, answer: str) -> tuple[str, str]:
     stem = prompt.rstrip(_SPACES)
     if not stem or not answer.strip(_SPACES):
         return stem, answer
-    written = prompt[len(stem) :]
-    answer = re.sub("^\N{NO-BREAK SPACE}", " ", answer.rstrip(_SPACES))
+    written, word = prompt[len(stem) :], answer.strip(_SPACES)
     if stem.endswith("\n"):
-        return stem, written + answer  # Indentation, whose width matters.
-    if answer[0].isspace():
-        return stem, answer
-    return stem, " " + answer if written or not _attached(stem[-2:], answer[0]) else answer
+        return stem, written + answer.rstrip(_SPACES)  # Indentation, whose width matters.
+    spaced = written or answer[0] in _SPACES or not _attached(stem[-2:], word[0])
+    return stem, f" {word}" if spaced else word
 
 
 def _attached(end: str, first: str) -> bool:
@@ -42,6 +40,7 @@ def _attached(end: str, first: str) -> bool:
     last = end[-1]
     return bool(
         last.isspace()
+        or first.isspace()
         or (first.isdigit() and re.search(r"\d\.?$", end))
         or unicodedata.category(first)[0] in "PM"
         or first in "<>=+^`|~"
