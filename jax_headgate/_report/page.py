@@ -51,6 +51,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
     settings = [
         (name, v if isinstance(v, str) else json.dumps(v, default=str)) for name, v in scores.settings.items()
     ]
+    metric = [("metric", str(scores.settings["metric"]))] if scores.settings.get("metric") else []
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -65,7 +66,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
 <p class="subtitle">{subtitle}</p>
 {"".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in reading.warnings(scores))}
 <p>{_MEANING.get(scores.analysis, _DEFAULT_MEANING)}</p>
-{_definitions(reading.findings(scores))}
+{_definitions(metric + reading.findings(scores))}
 <div class="columns">
 <section>
 {figure}
@@ -136,9 +137,9 @@ class _Rows:
         if cell not in self.row_of:
             return '<td class="absent"></td>'
         marks = self.marks(cell)
-        colour = "#222" if "broken" in marks else _colour(self.effect[cell] / self.limit)
+        colour = "" if "broken" in marks else f"background-color:{_colour(self.effect[cell] / self.limit)}"
         classes = " ".join(marks)
-        return f'<td data-row="{self.row_of[cell]}" class="{classes}" style="background-color:{colour}"></td>'
+        return f'<td data-row="{self.row_of[cell]}" class="{classes}" style="{colour}"></td>'
 
     def legend(self) -> str:
         stops = ",".join(_colour(x) for x in np.linspace(-1, 1, 11))

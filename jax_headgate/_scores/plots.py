@@ -80,14 +80,17 @@ def _heatmap(figure: Figure, scores: "Scores") -> None:
             ax.add_collection(PolyCollection(list(at[:, None] + corners), gid="estimated", **style))
             legend["estimated"] = Patch(**style)
         for name, mask, marker, points in (
-            (_NOISE, noise, ".", 3),
+            (_NOISE, noise, "o", 3),
             ("not finite", studied & ~finite, "X", 8),
         ):
             if len(at := _cells(mask, grid)):
                 style = {"marker": marker, "markersize": points, "color": _MARK, "linestyle": ""}
+                style |= {"markeredgecolor": "white", "markeredgewidth": 0.5}  # To show on a dark cell.
                 ax.plot(*at.T, gid=name, scalex=False, scaley=False, **style)
                 legend[name] = Line2D([], [], **style)
-    figure.colorbar(image, ax=list(axes), pad=0.02, aspect=30).set_label(_effect_axis(scores), **_LITERAL)
+    bar = figure.colorbar(image, ax=list(axes), pad=0.02, aspect=30)
+    bar.set_label(_effect_axis(scores), fontsize=8, **_LITERAL)
+    bar.ax.tick_params(labelsize=8)
     if legend:
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False, fontsize=8)
 
