@@ -1,0 +1,55 @@
+"""`mark`: name attention heads by hand."""
+
+import operator
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
+
+from .._layout import DEFAULT_STACK
+
+MARK = "headgate_mark"
+
+
+def mark(x: ArrayLike, n_heads: int, *, stack: str = DEFAULT_STACK) -> jax.Array:
+    """Say that `x` holds the outputs of `n_heads` heads, side by side. Returns `x`.
+
+    >>> from jax_headgate._transform import gated
+    >>> gated(lambda x: mark(x, 2))([[1.0, 0.0]], jnp.ones((1, 4))).tolist()
+    [[1.0, 1.0, 0.0, 0.0]]
+
+    Args:
+        x: `(..., positions, width)`, just *before* the output projection. Use the result in its place.
+        n_heads: a Python integer that divides `width`.
+        stack: layers are counted within their stack, so that a head can be named `"cross.3.5"`.
+    """
+    x, n_heads = jnp.asarray(x), operator.index(n_heads)
+    if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise ValueError(f"mark takes floats of shape (..., positions, width), not {x.dtype} of {x.shape}")
+    if n_heads < 1 or x.shape[-1] % n_heads:
+        raise ValueError(f"n_heads={n_heads} does not divide the width of x, {x.shape[-1]}")
+    if not isinstance(stack, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", stack):
+        raise ValueError(f"stack must be a name such as 'encoder', without dots or spaces, not {stack!r}")
+    return _mark_p.bind(x, n_heads=n_heads, stack=stack)
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    return _mark_p.bind(*primals, **params), tangents[0]
+
+
+def _batch(args: Any, axes: Any, **params: Any) -> tuple[Any, int]:
+    # In front, the mapped axis leaves positions and width where the mark says they are.
+    return _mark_p.bind(jnp.moveaxis(args[0], axes[0], 0), **params), 0
+
+
+_mark_p = Primitive(MARK)
+_mark_p.def_impl(lambda x, **_: x)
+_mark_p.def_abstract_eval(lambda x, **_: x)
+ad.primitive_jvps[_mark_p] = _jvp
+ad.primitive_transposes[_mark_p] = lambda cotangent, _, **params: [cotangent]
+batching.primitive_batchers[_mark_p] = _batch
+mlir.register_lowering(_mark_p, lambda context, x, **_: [x])

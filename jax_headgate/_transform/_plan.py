@@ -1,0 +1,215 @@
+"""A function's stages at each batch size, traced once each."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._stages import Key, Site, Stage, run
+from ._cut import Cut, Gap, cut, straighten
+from ._places import View
+from ._program import Program, Skeleton, analyse
+
+NOWHERE = np.zeros((1, 1), np.int32)
+
+
+@dataclass(frozen=True)
+class Sized:
+    """The stages for one batch size."""
+
+    cut: Cut
+    views: tuple[View, ...]
+    consts: tuple[Any, ...]
+    """For each constant, its index among `Plan.consts`, or the array if only this size has it."""
+
+
+@dataclass(eq=False)
+class Plan:
+    fn: Callable[..., Any]
+    arguments: Skeleton
+    types: tuple[Any, ...]
+    split_arrays: frozenset[int]
+    """The arrays that have a leading example axis. With none, the examples run as one batch."""
+    changed_arrays: frozenset[int]
+    """The arrays that differ in the counterfactual."""
+    mesh: Any = field(default_factory=jax.sharding.get_abstract_mesh)
+
+    def __post_init__(self) -> None:
+        self.multiple = math.lcm(*(_shards(self.types[i]) for i in self.split_arrays))
+        """Batch sizes are multiples of this, so that a sharded example axis still divides."""
+        self._programs: dict[int, Program] = {}
+        self._straight: dict[int, Any] = {}
+        self._sized: dict[tuple[int, bool], Sized] = {}
+        if self.split_arrays:
+            self.n_examples = self.types[min(self.split_arrays)].shape[0]
+            self.first_size = min(self.n_examples, max(2, self.multiple))
+            self.program = self._trace(self.first_size)
+        else:
+            self.program = self._trace(None)
+            self.n_examples = self.first_size = self.program.jaxpr.out_avals[0].shape[0]
+        self._programs[self.first_size] = self.program
+        self.example_axes: tuple[int | None, ...] = (None,) * len(self.program.places)
+        """For each place, the axis of `View.sizes` that is known to count examples."""
+        self.consts = self._straightened(self.first_size)[0].consts
+
+    def settle(self, example_axes: Sequence[int | None]) -> None:
+        """Adopt the example axes that a trial run has shown."""
+        before = self.views(self.first_size)
+        self.example_axes = tuple(example_axes)
+        if self.views(self.first_size) != before:
+            self._straight.clear()
+            self._sized.clear()
+
+    def views(self, size: int) -> tuple[View, ...]:
+        if size not in self._programs:
+            program = self._trace(size)
+            if program.layout != self.program.layout or len(program.places) != len(self.program.places):
+                raise ValueError(
+                    f"the function has other heads for {size} examples; leave out `example_args`"
+                )
+            self._programs[size] = program
+        views = []
+        for place, first, axis in zip(self._programs[size].places, self.program.places, self.example_axes):
+            view = place.view
+            if axis is not None:
+                sizes = first.view.sizes
+                expected = (*sizes[:axis], *([size] if size > 1 else []), *sizes[axis + 1 :])
+                if view.sizes != expected:
+                    raise ValueError(
+                        f"the attention at {place.source} changes its layout with the number of examples; "
+                        "leave out `example_args`"
+                    )
+                view = view.with_examples(axis if size > 1 else None)
+            views.append(view)
+        return tuple(views)
+
+    def sized(self, size: int, lean: bool = True) -> Sized:
+        if (size, lean) not in self._sized:
+            straight, views = self._straightened(size)
+            with self._tracing():
+                pieces = cut(straight, self.split_arrays | self.changed_arrays, lean)
+            self._sized[size, lean] = Sized(pieces, views, self._matched(pieces.consts))
+        return self._sized[size, lean]
+
+    def given(
+        self, sized: Sized, arrays: Sequence[Any], consts: Sequence[Any], picked: Any
+    ) -> dict[Key, Any]:
+        """The values that a pass over the examples `picked` starts from."""
+        values = [self.pick(i, array, picked) for i, array in enumerate(arrays)]
+        values += [consts[const] if isinstance(const, int) else const for const in sized.consts]
+        return dict(enumerate(values))
+
+    def pick(self, number: int, array: Any, picked: np.ndarray) -> Any:
+        if number not in self.split_arrays or np.array_equal(picked, np.arange(self.n_examples)):
+            return array
+        sharding = jax.typeof(array).sharding
+        if not sharding.mesh.explicit_axes:
+            return array[picked]
+        return array.at[picked].get(
+            out_sharding=sharding if isinstance(array, jax.core.Tracer) else array.sharding
+        )
+
+    def run(
+        self, sized: Sized, given: Mapping[Key, Any], gates: Callable[[Gap], Any] = lambda _: None
+    ) -> dict[Key, Any]:
+        """Every value of one pass, with `gates(gap)` of `(examples, positions, 1)` or `None` at each gap."""
+        gaps = {step.result: step for step in sized.cut.steps if isinstance(step, Gap)}
+        steps = [
+            step if isinstance(step, Stage) else Site(step.row, step.heads, step.result, None, NOWHERE)
+            for step in sized.cut.steps
+        ]
+        return run(steps, given, lambda site: gates(gaps[site.result]))  # type: ignore[index]
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # By default GPUs and TPUs multiply float32 in lower precision, which drowns small effects.
+        with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(self.mesh):
+            yield
+
+    def _straightened(self, size: int) -> tuple[Any, tuple[View, ...]]:
+        if size not in self._straight:
+            views = self.views(size)
+            with self._tracing():
+                self._straight[size] = straighten(self._programs[size], views), views
+        return self._straight[size]
+
+    def _trace(self, size: int | None) -> Program:
+        shapes = [
+            jax.ShapeDtypeStruct(
+                (size, *kind.shape[1:]) if i in self.split_arrays else kind.shape,
+                kind.dtype,
+                sharding=kind.sharding if kind.sharding.mesh.explicit_axes else None,
+                weak_type=kind.weak_type,
+            )
+            for i, kind in enumerate(self.types)
+        ]
+        try:
+            with self._tracing():
+                program = analyse(self.fn, shapes, self.arguments)
+        except (TypeError, ValueError, IndexError) as error:
+            if size is not None and size != self.n_examples:
+                error.add_note(
+                    f"The function was traced for {size} of the {self.n_examples} examples. {_ALL}"
+                )
+            raise
+        _check_metric(program, size)
+        return program
+
+    def _matched(self, consts: Sequence[Any]) -> tuple[Any, ...]:
+        """Share closed-over weights between batch sizes. Masks and the like may belong to one size."""
+        known = {id(const): i for i, const in enumerate(self.consts)}
+        matched = []
+        for i, const in enumerate(consts):
+            twin = self.consts[i] if len(consts) == len(self.consts) else None
+            if id(const) not in known and twin is not None and jax.typeof(twin) == jax.typeof(const):
+                with jax.ensure_compile_time_eval():
+                    if not jnp.array_equal(twin, const, equal_nan=jnp.issubdtype(const.dtype, jnp.inexact)):
+                        raise ValueError(
+                            f"an array of shape {const.shape} that the function closes over has changed since "
+                            "the experiment was made. Make a new experiment, or pass the array as an argument."
+                        )
+                matched.append(i)
+            else:
+                matched.append(known.get(id(const), const))
+        return tuple(matched)
+
+
+_ALL = (
+    "With `example_args`, it must work for any number of examples, and every array that has an example axis "
+    "must be among those arguments, not closed over."
+)
+
+
+def _shards(kind: Any) -> int:
+    """Into how many parts the type says that the first axis is sharded."""
+    names: Collection[str] | str | None = kind.sharding.spec[0] if len(kind.sharding.spec) else None
+    names = [names] if isinstance(names, str) else names or []
+    return math.prod(kind.sharding.mesh.shape[name] for name in names)
+
+
+def _check_metric(program: Program, size: int | None) -> None:
+    results = program.jaxpr.out_avals
+    if len(results) != 1 or not jax.tree_util.treedef_is_leaf(program.results.tree):
+        raise ValueError(
+            f"the function must return one array with a number for each example, not {program.results.tree}"
+        )
+    shape, dtype = results[0].shape, results[0].dtype
+    if len(shape) != 1 or not shape[0]:
+        raise ValueError(
+            f"the function must return one number for each example, with shape (examples,), not {shape}. "
+            "Reduce over everything else, and leave the mean over examples to the analysis."
+        )
+    if size is not None and shape[0] != size:
+        raise ValueError(f"the function returned {shape[0]} numbers for {size} examples. {_ALL}")
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise ValueError(f"the function must return real numbers, not {dtype}")
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        raise ValueError(
+            f"the function returns {dtype}, which is too coarse to tell small effects apart. Compute the metric "
+            "in float32: cast the last hidden state or the logits, not the final number."
+        )

@@ -1,0 +1,55 @@
+"""All that depends on the version of JAX, or on how it spells an equation."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
+REMAT = "remat2"
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. JAX 0.10 has open and closed jaxprs; later versions have one kind."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def bodies(eqn: Any) -> Iterator[Any]:
+    """The jaxprs among an equation's parameters."""
+    for param in eqn.params.values():
+        yield from filter(is_jaxpr, param if isinstance(param, tuple | list) else (param,))
+
+
+def scan_split(eqn: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried.
+
+    The parameters that say so changed in JAX 0.11. In every version, what is scanned over loses an axis.
+    """
+    body, _ = opened(eqn.params["jaxpr"])
+    n_xs = sum(a.aval.ndim > b.aval.ndim for a, b in zip(eqn.invars, body.invars, strict=True))
+    n_carry = sum(a.aval.ndim == b.aval.ndim for a, b in zip(eqn.outvars, body.outvars, strict=True))
+    return len(eqn.invars) - n_xs - n_carry, n_carry
+
+
+def bind(eqn: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Apply an equation, as `jax.core.eval_jaxpr` would."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def is_derivative(eqn: Any) -> bool:
+    """Whether `grad`, `jvp` or `vjp` made the equation. Only its name stack records that."""
+    return "jvp(" in str(eqn.source_info.name_stack)
+
+
+def call_stack(eqn: Any) -> list[tuple[str, int]]:
+    """The files and lines that led to an equation, innermost first."""
+    traceback = eqn.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
