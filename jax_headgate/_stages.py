@@ -9,7 +9,7 @@ there are.
 Gates inside the package are `(layers, heads, examples or 1, positions or 1)`.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 
 from ._heads import blend
 from ._layout import Layout
@@ -148,8 +149,10 @@ def site_gates(site: Site, gates: Any) -> Any:
 
 def project(heads: jax.Array, weights: jax.Array) -> jax.Array:
     """`(*tokens, head, dim)` through `(head, dim, width)`."""
-    merged = heads.reshape(*heads.shape[:-2], -1)
-    return jnp.tensordot(merged, weights.reshape(-1, weights.shape[-1]), 1, precision="highest")
+    merged = rearrange(heads, "... head dim -> ... (head dim)")
+    return jnp.tensordot(
+        merged, rearrange(weights, "head dim width -> (head dim) width"), 1, precision="highest"
+    )
 
 
 def gate_site(heads: jax.Array, gates: Any, reference: Any, projection: Any) -> tuple[jax.Array]:
@@ -175,13 +178,23 @@ def bind(step: Stage | Site, values: Mapping[Key, Any], gates: Any = None) -> tu
 
 
 def run(
-    steps: Sequence[Stage | Site], given: Mapping[Key, Any], gates: Callable[[Site], Any] = lambda _: None
+    steps: Sequence[Stage | Site],
+    given: Mapping[Key, Any],
+    gates: Callable[[Site], Any] = lambda _: None,
+    keep: Collection[Key] | None = None,
 ) -> dict[Key, Any]:
-    """Every value of one pass through the steps. `gates(site)` is the site's `site_gates`, or `None`."""
+    """The values of one pass through the steps. `gates(site)` is the site's `site_gates`, or `None`.
+
+    With `keep`, every other value is dropped after the last step that uses it.
+    """
     values = dict(given)
+    last_use = {key: step for step in steps for key in (*step.writes, *step.reads)}
     for step in steps:
         fn, args = bind(step, values, gates(step) if isinstance(step, Site) else None)
         # An ungated site with nothing to project would only copy its heads.
         plain = isinstance(step, Site) and args[1] is None and step.projection is None
         values.update(zip(step.writes, args[:1] if plain else compiled(fn)(*args)))
+        for key in () if keep is None else {*step.reads, *step.writes}:
+            if last_use[key] is step and key not in (keep or ()):
+                del values[key]
     return values

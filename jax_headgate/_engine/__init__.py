@@ -1,0 +1,24 @@
+"""Runs any source's chains: one sweep loop, one chunker, one backward pass."""
+
+from .configs import Configs, Dense, Singles, full_gates
+from .evaluate import Effects, evaluate
+from .experiment import Experiment
+from .gradients import Gradients
+from .journal import Journal
+from .runtime import Options, Runtime, device_memory, show_bytes
+
+__all__ = [
+    "Configs",
+    "Dense",
+    "Effects",
+    "Experiment",
+    "Gradients",
+    "Journal",
+    "Options",
+    "Runtime",
+    "Singles",
+    "device_memory",
+    "evaluate",
+    "full_gates",
+    "show_bytes",
+]

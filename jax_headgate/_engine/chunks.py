@@ -1,0 +1,49 @@
+"""Group gate configurations into chunks that run together."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+# A second width means compiling every stage again, which a smaller saving would not repay.
+_WORTH_COMPILING = 0.96
+
+
+@dataclass(frozen=True)
+class Chunk:
+    configs: np.ndarray
+    start: int
+    """The first site that they change, counted among the chain's sites."""
+    width: int
+    """How many run at once: at least `len(configs)`, and either 1 or the one width of the whole plan."""
+    cost: float
+
+
+def plan(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int) -> list[Chunk]:
+    """Chunks for configurations that first change the sites `starts`; `n_sites` there means none.
+
+    A call costs as much as `overhead` rows besides its own, which is the price of reading the weights.
+    """
+    groups = {int(start): np.flatnonzero(starts == start) for start in np.unique(starts[starts < n_sites])}
+
+    def call(width: int) -> int:
+        return overhead + width * rows
+
+    def total(width: int) -> float:
+        return sum(
+            (n_sites - start)
+            * (len(group) // width * call(width) + min(call(width), len(group) % width * call(1)))
+            for start, group in groups.items()
+        )
+
+    largest = max(map(len, groups.values()), default=1)
+    width = min(range(1, max(1, min(widest, largest)) + 1), key=total)
+    if total(width) > _WORTH_COMPILING * total(1):
+        width = 1
+    chunks = []
+    for start, group in groups.items():
+        for configs in np.split(group, range(width, len(group), width)):
+            if len(configs) * call(1) > call(width):
+                chunks.append(Chunk(configs, start, width, (n_sites - start) * call(width)))
+            else:
+                chunks += [Chunk(one, start, 1, (n_sites - start) * call(1)) for one in configs[:, None]]
+    return chunks

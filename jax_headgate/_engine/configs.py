@@ -1,0 +1,105 @@
+"""Stacks of gate configurations. A sweep's are too many to hold as one array, so it has its own kind."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._stages import Source
+
+
+def full_gates(gates: Any, source: Source, stacked: bool = False) -> Any:
+    """Check a user's gates, and give them both an example axis and a position axis."""
+    shape = gates.shape[stacked:]
+    examples, positions = len(source.examples), len(source.positions)
+    extra = (1,) * (4 - len(shape)) + shape[2:]
+    fits = 2 <= len(shape) <= 4 and shape[:2] == source.layout.shape
+    if not (fits and extra[0] in (1, examples) and extra[1] in (1, positions)):
+        layers, heads = source.layout.shape
+        start = f"{'configs, ' if stacked else ''}{layers}, {heads}"
+        raise ValueError(
+            f"gates must have shape ({start}), ({start}, {positions}) to vary by position, or "
+            f"({start}, {examples}, {positions} or 1) to vary by example, not {gates.shape}"
+        )
+    return gates.reshape(*gates.shape[: stacked + 2], *extra)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Any configurations: `(configs, layers, heads, examples or 1, positions or 1)`."""
+
+    array: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @property
+    def by_example(self) -> bool:
+        return self.array.shape[3] > 1
+
+    @property
+    def by_position(self) -> bool:
+        return self.array.shape[4] > 1
+
+    def first_positions(self) -> np.ndarray:
+        """For each configuration, the first position at which a gate is not 1."""
+        return (self.array != 1).any(axis=(1, 2, 3)).argmax(axis=1)
+
+    def touches(self, layer: int, movable: np.ndarray) -> np.ndarray:
+        """Which configurations gate a `(heads, positions or 1)` entry of `layer` that is `movable`."""
+        return ((self.array[:, layer] != 1).any(axis=2) & movable).any(axis=(1, 2))
+
+    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
+        """`(configs, heads, examples or 1, positions or 1)`, or `None` if all are 1."""
+        gates = self.array[configs, layer]
+        return None if (gates == 1).all() else gates
+
+    def only_heads(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
+        """The one head of `layer` that each configuration gates; `None` if any gates several."""
+        gated = (self.array[configs, layer] != 1).any(axis=(2, 3))
+        return gated.argmax(axis=1) if (gated.sum(axis=1) == 1).all() else None
+
+
+@dataclass(frozen=True)
+class Singles:
+    """Configurations that each ablate one head, everywhere or at one position. Methods as in `Dense`."""
+
+    layers: np.ndarray
+    heads: np.ndarray
+    positions: np.ndarray
+    n_heads: int
+    n_positions: int
+    by_example = False
+
+    @classmethod
+    def of(cls, heads: np.ndarray, n_heads: int, n_positions: int = 1) -> "Singles":
+        """For each `(row, head)` in `heads`, one configuration for each position."""
+        layers, numbers = np.repeat(heads, n_positions, axis=0).T
+        return cls(layers, numbers, np.tile(np.arange(n_positions), len(heads)), n_heads, n_positions)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    @property
+    def by_position(self) -> bool:
+        return self.n_positions > 1
+
+    def first_positions(self) -> np.ndarray:
+        return self.positions
+
+    def touches(self, layer: int, movable: np.ndarray) -> np.ndarray:
+        return (self.layers == layer) & movable[self.heads, self.positions]
+
+    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
+        (here,) = np.nonzero(self.layers[configs] == layer)
+        if not len(here):
+            return None
+        gates = np.ones((len(configs), self.n_heads, 1, self.n_positions), np.float32)
+        gates[here, self.heads[configs[here]], 0, self.positions[configs[here]]] = 0
+        return gates
+
+    def only_heads(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
+        return self.heads[configs] if (self.layers[configs] == layer).all() else None
+
+
+Configs = Dense | Singles
