@@ -1,0 +1,26 @@
+"""Qwen2, with biased queries, keys and values, and Qwen3, with normalised queries and keys."""
+
+from ..blueprint import Blueprint
+from ..network import Network
+from .llama import Decoder
+
+
+def _windows(decoder: Decoder) -> list[int | None]:
+    b = decoder.b
+    size, first = b.get("sliding_window", 4096), b.get("max_window_layers", 28)
+    window = size if b.get("use_sliding_window", False) else None
+    return [window if sliding else None for sliding in decoder.sliding(lambda i: i >= first)]
+
+
+def qwen2(b: Blueprint) -> Network:
+    decoder = Decoder(b, context=32768, n_keys=32)
+    decoder.biases = True, False
+    windows = _windows(decoder)
+    return decoder.network(lambda i: decoder.block(i, window=windows[i]))
+
+
+def qwen3(b: Blueprint) -> Network:
+    decoder = Decoder(b, context=32768, head_dim=128, n_keys=32)
+    decoder.read_bias()
+    windows = _windows(decoder)
+    return decoder.network(lambda i: decoder.block(i, window=windows[i], **decoder.head_norms(i)))

@@ -1,0 +1,174 @@
+"""The layers that families share, apart from attention. Each is a pytree of its weights.
+
+The residual stream and all normalisation are float32. Matrix products take the weights' dtype.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(jax.nn.gelu, approximate=True)),
+    "relu": lambda x: jnp.maximum(x, 0),
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field that is part of the compiled program rather than an argument to it."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def node(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
+
+
+def across(vector: jax.Array, x: jax.Array) -> jax.Array:
+    """A vector as float32, broadcast along the last axis of `x`."""
+    return jnp.broadcast_to(vector.astype(jnp.float32), x.shape)
+
+
+def add_bias(x: jax.Array, bias: jax.Array | None) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x if bias is None else x + across(bias, x)
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+@node
+class Linear:
+    weight: Any
+    bias: Any = None
+    input_axis: int = static(1)
+    """Weights stay as the checkpoint stores them: transposing would double the time to load."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        product = jnp.tensordot(
+            x.astype(self.weight.dtype), self.weight, (-1, self.input_axis), precision="highest"
+        )
+        return add_bias(product, self.bias)
+
+
+@node
+class LayerNorm:
+    scale: Any
+    bias: Any
+    eps: float = static()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x - x.mean(-1, keepdims=True)
+        return add_bias(RMSNorm(self.scale, self.eps)(x), self.bias)
+
+
+@node
+class RMSNorm:
+    scale: Any
+    eps: float = static()
+    offset: float = static(0.0)
+    """Added to the stored scale."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = across(self.scale, x)
+        return (
+            x
+            * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps)
+            * (scale + self.offset if self.offset else scale)
+        )
+
+
+@node
+class Activation:
+    name: str = static()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.name](x)
+
+
+@node
+class MLP:
+    up: Linear
+    activation: Activation
+    down: Linear
+    gate: Linear | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+
+@node
+class PreNorm:
+    """What follows attention in most decoders: add it to the stream, then add an MLP of the result."""
+
+    norm: Any
+    mlp: MLP
+
+    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        x = x + attended
+        return x + self.mlp(self.norm(x))
+
+
+@node
+class Embedding:
+    tokens: Any
+    positions: Any = None
+    segments: Any = None
+    norm: Any = None
+    scale: float = static(1.0)
+    first_position: int = static(0)
+
+    def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
+        x = _rows(self.tokens, tokens) * self.scale
+        if self.positions is not None:
+            x += _rows(self.positions, positions + self.first_position)
+        if self.segments is not None:
+            x += _rows(self.segments, segments)
+        return x if self.norm is None else self.norm(x)
+
+
+def _rows(table: jax.Array, index: jax.Array) -> jax.Array:
+    # An index past the table gives NaN. JAX's default is the last row, which would look plausible.
+    return table.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+
+
+@node
+class Readout:
+    """From the residual stream to float32 logits, over a vocabulary or over class labels."""
+
+    before: tuple[Any, ...]
+    weight: Any
+    """`(outputs, width)`."""
+    bias: Any = None
+    scale: float = static(1.0)
+    cap: float | None = static(None)
+
+    def _features(self, x: jax.Array) -> jax.Array:
+        for layer in self.before:
+            x = layer(x)
+        return x * self.scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        features = self._features(x).astype(self.weight.dtype)
+        logits = jnp.tensordot(
+            features, self.weight, (-1, 1), precision="highest", preferred_element_type=jnp.float32
+        )
+        return soft_cap(add_bias(logits, self.bias), self.cap)
+
+    def pick(self, x: jax.Array, rows: jax.Array, outputs: jax.Array) -> jax.Array:
+        """`self(x)[rows, outputs]`, without computing the other logits."""
+        logits = (self._features(x)[rows] * _rows(self.weight, outputs)).sum(-1)
+        return soft_cap(logits if self.bias is None else logits + _rows(self.bias, outputs), self.cap)

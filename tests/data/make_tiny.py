@@ -1,0 +1,177 @@
+"""Store what `transformers` computes for tiny random checkpoints, so that the tests need no PyTorch.
+
+    pip install torch transformers && python tests/data/make_tiny.py
+
+Every sequence runs alone and unpadded, once for each head, with a hook on the output projection's input.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import tiny
+
+N_HEADS = 4
+BASE = dict(vocab_size=24, hidden_size=16, num_attention_heads=N_HEADS, num_hidden_layers=2)
+WIDE = dict(BASE, intermediate_size=20, max_position_embeddings=32)
+LLAMA = dict(WIDE, num_key_value_heads=2, head_dim=8, bos_token_id=2, eos_token_id=1)
+GPT2 = dict(BASE, n_positions=32, bos_token_id=2, eos_token_id=1)
+DISTIL = dict(BASE, hidden_dim=20, max_position_embeddings=32)
+T5 = dict(
+    BASE,
+    num_decoder_layers=2,
+    d_kv=6,
+    d_ff=20,
+    relative_attention_num_buckets=8,
+    relative_attention_max_distance=6,
+    decoder_start_token_id=0,
+)
+THREE = dict(id2label={0: "low", 1: "middle", 2: "high"})
+
+
+def rope(kind, **more):
+    return dict(LLAMA, rope_parameters=dict(rope_type=kind, rope_theta=50.0, factor=4.0, **more))
+
+
+MODELS = {
+    "gpt2": ("GPT2LMHeadModel", dict(GPT2, num_hidden_layers=3)),
+    "gpt2_scaled": ("GPT2LMHeadModel", dict(GPT2, scale_attn_by_inverse_layer_idx=True, n_inner=12, tie_word_embeddings=False)),
+    "gpt_neox": ("GPTNeoXForCausalLM", dict(WIDE, hidden_size=32, rotary_pct=0.5)),
+    "gpt_neox_serial": ("GPTNeoXForCausalLM", dict(WIDE, rotary_pct=1.0, use_parallel_residual=False, attention_bias=False)),
+    "llama": ("LlamaForCausalLM", dict(rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=24))),
+    "llama_linear": ("LlamaForCausalLM", dict(rope("linear"), attention_bias=True, mlp_bias=True, num_key_value_heads=1)),
+    "llama_yarn": ("LlamaForCausalLM", dict(rope("yarn", original_max_position_embeddings=8), tie_word_embeddings=True)),
+    "llama_dynamic": ("LlamaForCausalLM", rope("dynamic")),
+    "mistral": ("MistralForCausalLM", dict(LLAMA, sliding_window=3)),
+    "qwen2": ("Qwen2ForCausalLM", dict(LLAMA, use_sliding_window=True, sliding_window=3, max_window_layers=1)),
+    "qwen3": ("Qwen3ForCausalLM", dict(LLAMA, tie_word_embeddings=True)),
+    "gemma2": ("Gemma2ForCausalLM", dict(LLAMA, sliding_window=3, query_pre_attn_scalar=5, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)),
+    "gemma3": ("Gemma3ForCausalLM", dict(LLAMA, sliding_window=3, query_pre_attn_scalar=5, sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0))),
+    "bert": ("BertForMaskedLM", WIDE),
+    "bert_classifier": ("BertForSequenceClassification", dict(WIDE, **THREE)),
+    "roberta": ("RobertaForMaskedLM", dict(WIDE, type_vocab_size=1)),
+    "roberta_classifier": ("RobertaForSequenceClassification", dict(WIDE, type_vocab_size=1, **THREE)),
+    "distilbert": ("DistilBertForMaskedLM", DISTIL),
+    "distilbert_classifier": ("DistilBertForSequenceClassification", dict(DISTIL, **THREE)),
+    "t5": ("T5ForConditionalGeneration", T5),
+    "t5_gated": ("T5ForConditionalGeneration", dict(T5, feed_forward_proj="gated-gelu", num_decoder_layers=1, tie_word_embeddings=False)),
+}  # fmt: skip
+PROJECTION = re.compile(
+    r"(attn\.c_proj|attention\.dense|o_proj|attention\.output\.dense|out_lin|Attention\.o)$"
+)
+
+
+def task_of(model):
+    name = type(model).__name__
+    kinds = {"MaskedLM": "masked", "Classification": "classifier", "Generation": "seq2seq"}
+    return next((task for ending, task in kinds.items() if name.endswith(ending)), "causal")
+
+
+class Runner:
+    """Scores rows of token ids. `change(layer, heads)` edits `(time, head, dim)` in place."""
+
+    def __init__(self, model, mask=3):
+        self.model, self.task, self.mask, self.change = model, task_of(model), mask, None
+        self.projections = [module for name, module in model.named_modules() if PROJECTION.search(name)]
+        self.n_heads = model.config.num_attention_heads
+        for layer, module in enumerate(self.projections):
+            module.register_forward_pre_hook(lambda _, inputs, layer=layer: self._hook(layer, inputs[0]))
+
+    def _hook(self, layer, merged):
+        merged = merged.clone()
+        if self.change:
+            self.change(layer, merged[0].view(merged.shape[1], self.n_heads, -1))
+        return (merged,)
+
+    def log_probability(self, prompt, answer, change=None, segments=None):
+        self.change, inputs = change, {} if segments is None else {"token_type_ids": torch.tensor([segments])}
+        if self.task == "seq2seq":
+            answer = [*answer, 1]
+            inputs["decoder_input_ids"] = torch.tensor([[0, *answer[:-1]]])
+        tokens = prompt + answer[:-1] if self.task == "causal" else prompt
+        logits = self.model(torch.tensor([tokens]), **inputs).logits[0]
+        start = (
+            len(prompt) - 1
+            if self.task == "causal"
+            else prompt.index(self.mask)
+            if self.task == "masked"
+            else 0
+        )
+        scores = torch.atleast_2d(logits)[start:].log_softmax(-1)
+        return sum(scores[i, token].item() for i, token in enumerate(answer))
+
+    def record(self, prompt, answer):
+        seen = {}
+        self.log_probability(prompt, answer, lambda layer, heads: seen.update({layer: heads.clone()}))
+        return seen
+
+    def metric(self, row, site=None, reference=lambda row, answer: 0):
+        def score(answer):
+            stand_in = reference(row, answer)
+
+            def change(layer, heads):
+                if layer == site[0]:
+                    heads[:, site[1]] = stand_in[layer][:, site[1]] if stand_in else 0
+
+            return self.log_probability(row["prompt"], answer, site and change, row.get("segments"))
+
+        return score(row["answer"]) - (score(row["wrong_answer"]) if "wrong_answer" in row else 0)
+
+    def effects(self, rows, **how):
+        shape = len(self.projections), self.n_heads
+        after = [[self.metric(row, site, **how) for row in rows] for site in np.ndindex(shape)]
+        return (np.array(after) - [self.metric(row) for row in rows]).reshape(*shape, -1)
+
+
+def make(name, class_name, settings):
+    cls = getattr(transformers, class_name)
+    with tempfile.TemporaryDirectory() as scratch:
+        first, second = Path(scratch, "saved"), Path(scratch, "seeded")
+        cls(cls.config_class(**settings)).save_pretrained(first)
+        config = json.loads((first / "config.json").read_text())
+        shapes = {key: list(array.shape) for key, array in load_file(first / "model.safetensors").items()}
+        if name == "t5_gated":  # Flan-T5 has its own output matrix, which transformers 5 never creates.
+            shapes["lm_head.weight"] = shapes["shared.weight"]
+        model = cls.from_pretrained(tiny.write(second, config, shapes), attn_implementation="eager").eval()
+    runner = Runner(model)
+    rows = tiny.rows(runner.task)
+    decoder = (
+        {"decoder_input_ids": torch.tensor([[0, 4, 9, 6, 5, 5, 7, 8]])} if runner.task == "seq2seq" else {}
+    )
+    logits = model(torch.tensor([rows[0]["prompt"]]), **decoder).logits[0]
+    seen = [runner.record(row["prompt"], row["answer"][: None if decoder else 1]) for row in rows]
+    means = {layer: torch.cat([one[layer] for one in seen]).mean(0, keepdim=True) for layer in seen[0]}
+    results = {
+        "logits": logits,
+        "baseline": [runner.metric(row) for row in rows],
+        "zero": runner.effects(rows),
+        "mean": runner.effects(rows, reference=lambda row, answer: means),
+        "patch": runner.effects(
+            rows, reference=lambda row, answer: runner.record(row["counterfactual"], answer)
+        ),
+    }
+    write(tiny.DATA / "tiny" / f"{name}.json", results, task=runner.task, config=config, shapes=shapes)
+
+
+def write(path, results, **facts):
+    rounded = {
+        key: np.array(value.tolist() if torch.is_tensor(value) else value).round(6).tolist()
+        for key, value in results.items()
+    }
+    made_with = f"transformers {transformers.__version__}, torch {torch.__version__}"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps({"made_with": made_with, **facts, **rounded}, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    for name, recipe in MODELS.items():
+        make(name, *recipe)
