@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._layout import Layer, Layout
@@ -30,6 +31,8 @@ def save_run(
 ) -> None:
     """Write `heads.csv`, a picture, `report.html`, `scores.npz` and `run.json` to a folder.
 
+    Under `jax.distributed`, only process 0 writes.
+
     Args:
         scores: the result of any analysis.
         folder: created if need be. Files of other names in it are left alone.
@@ -39,6 +42,8 @@ def save_run(
     Raises:
         FileExistsError: the folder holds a different run.
     """
+    if jax.process_index() != 0:
+        return
     from .._scores.plots import png
     from .page import page
 

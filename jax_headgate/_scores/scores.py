@@ -54,12 +54,12 @@ class Scores:
     @property
     def heads(self) -> list[str]:
         """The heads that `circuit` kept, or that pruning removed."""
-        return list(self._detail("heads", "circuit and prune"))
+        return list(self._detail("heads", "circuit and least_important"))
 
     @property
     def faithfulness(self) -> Any:
         """`(kept - none) / (all - none)`: a number after `circuit`; one per set after `ablate`."""
-        return self._detail("faithfulness", "circuit, and ablate with heads to keep,")
+        return self._detail("faithfulness", "circuit, and ablate with faithfulness=True,")
 
     def _detail(self, name: str, source: str) -> Any:
         if name not in self.details:

@@ -1,0 +1,142 @@
+"""What is the smallest set of heads that does the task? Hard-concrete gates, as in Voita et al. 2019."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._engine import Experiment, Gradients
+from .._scores import Scores
+from . import sets
+from .results import scores
+
+# The hard-concrete distribution: a sigmoid at this temperature, stretched past 0 and 1 and then clipped.
+_TEMPERATURE, _LOW, _HIGH = 2 / 3, -0.1, 1.1
+_LEARNING_RATE, _FIRST_LOGIT = 0.15, 2.0
+_RANDOM_DRAWS, _CURVE_POINTS = 3, 9
+
+
+def circuit(
+    experiment: Experiment,
+    *,
+    holdout: float | Sequence[int] = 0.25,
+    sparsity: float = 0.5,
+    tolerance: float = 0.05,
+    steps: int = 200,
+    seed: int = 0,
+) -> Scores:
+    """Learn a small set of heads that, with all others ablated, behaves as the whole model does.
+
+    Gates are learned, heads are ordered by them, and the shortest start of that order that is faithful
+    within `tolerance` of 1 is found by exact runs. `Scores.heads` is that set. `Scores.faithfulness`, and
+    `effect` at several sizes, are exact results on examples that played no part in the choice.
+
+    Args:
+        holdout: the fraction of examples to test on, or their indices.
+        sparsity: the price of keeping every head, where losing the whole task costs 1.
+    """
+    if steps < 1 or not 0 < sparsity < np.inf or not 0 < tolerance < 1:
+        raise ValueError(
+            f"steps and sparsity must be positive, and tolerance between 0 and 1; not {steps}, {sparsity}, {tolerance}"
+        )
+    layout = experiment.layout
+    heads = np.argwhere(layout.present)
+    fit, held = sets.split(experiment, holdout, seed)
+    ends = sets.without(experiment, heads, np.ones((1, len(heads)), bool), label="")
+    none = ends.per_example[0]
+    for part in (fit, held):
+        sets.check_contrast(ends.baseline[part], none[part])
+
+    def effects(turns: np.ndarray, sizes: Any, examples: list[int], label: str = "") -> np.ndarray:
+        """`(orders, sizes, examples)`: the effect of keeping only the first heads of each order."""
+        off = (turns[:, None] >= np.array(sizes)[:, None]).reshape(-1, len(heads))
+        return sets.without(experiment, heads, off, examples, label).per_example.reshape(
+            len(turns), len(sizes), -1
+        )
+
+    rng = np.random.default_rng(seed)
+    order = np.argsort(-_learn(experiment, fit, ends.baseline, none, sparsity, steps, rng), kind="stable")
+    turn = np.argsort(order)
+    # Every size while the sets are small, then in steps of a twentieth. Keeping all is always faithful.
+    size = 0
+    while True:
+        size = min(len(heads), size + max(1, size // 20))
+        fitted = float(sets.faithfulness(effects(turn[None], [size], fit), none[fit])[0, 0])
+        if abs(fitted - 1) <= tolerance or size == len(heads):
+            break
+
+    sizes = sorted({0, size, *np.geomspace(1, len(heads), _CURVE_POINTS).round().astype(int).tolist()})
+    turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
+    tested = effects(turns, sizes, held, "checking")
+    learned, *random = sets.faithfulness(tested, none[held]).tolist()
+    found = learned[sizes.index(size)]
+    warning = (
+        f"faithfulness is {found:.2f} on the held-out examples, against {fitted:.2f} on those fitted: "
+        "the set may not generalise, so use more examples"
+    )
+    return scores(
+        experiment,
+        "circuit",
+        ("set",),
+        ends.baseline[held],
+        tested[0],
+        examples=held,
+        labels=tuple(f"{size} head{'s' * (size != 1)}" for size in sizes),
+        settings={"sparsity": sparsity, "tolerance": tolerance, "steps": steps, "seed": seed},
+        details={
+            "heads": [layout.name(*heads[index]) for index in sorted(order[:size])],
+            "faithfulness": found,
+            "fit_faithfulness": fitted,
+            "held_out": held,
+            "curve": {"sizes": sizes, "faithfulness": learned, "random": random},
+            "warnings": [warning] * (abs(found - 1) > 3 * tolerance),
+        },
+    )
+
+
+def _learn(
+    experiment: Experiment,
+    fit: list[int],
+    baseline: np.ndarray,
+    none: np.ndarray,
+    sparsity: float,
+    steps: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Each head's log-odds of being kept.
+
+    The loss is each example's distance from its baseline, in either direction. Rewarding a high metric
+    would drop the heads that oppose the answer, which are part of how the model does the task.
+    """
+    import optax
+
+    present = experiment.layout.present
+    gradients = Gradients(experiment, fit)
+    unit = np.abs(none[fit]).sum()
+    optimiser = optax.adam(_LEARNING_RATE)
+    update = jax.jit(optimiser.update)
+    logits = np.full(present.sum(), _FIRST_LOGIT, np.float32)
+    state = optimiser.init(logits)
+    gates = np.ones((1, *present.shape))
+    with experiment._runtime.bar("learning", steps) as bar:
+        for step in range(steps):
+            relaxed = _sigmoid((logits + rng.logistic(size=len(logits))) / _TEMPERATURE)
+            stretched = _LOW + (_HIGH - _LOW) * relaxed
+            gates[0, present] = np.clip(stretched, 0, 1)
+            slopes = gradients(gates, lambda metric, examples: np.sign(metric - baseline[examples]) / unit)[1]
+            if not np.isfinite(slopes).all() or (step == 0 and (gates != 1).any()):
+                gradients.check(slopes)
+            through_gate = (
+                ((stretched > 0) & (stretched < 1)) * (_HIGH - _LOW) * relaxed * (1 - relaxed) / _TEMPERATURE
+            )
+            is_open = _sigmoid(logits - _TEMPERATURE * np.log(-_LOW / _HIGH))
+            slope = slopes[0, present, 0] * through_gate + sparsity * is_open * (1 - is_open) / len(logits)
+            change, state = update(slope.astype(np.float32), state)
+            logits = logits + np.asarray(change)
+            bar.update()
+    return logits
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 0.5 * (1 + np.tanh(x / 2))

@@ -1,0 +1,28 @@
+"""`headgate circuit`."""
+
+import argparse
+
+from .._analysis import circuit
+from .job import Job
+from .options import add_common, add_holdout, positive
+
+SUMMARY = "learn a small set of heads that does the task, and test it on held-out prompts"
+EXAMPLE = "headgate circuit gpt2 prompts.csv --ablate patch"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser)
+    add_holdout(parser)
+    parser.add_argument(
+        "--sparsity", type=float, default=0.5, help="the price of keeping heads (default: 0.5)"
+    )
+    parser.add_argument(
+        "--tolerance", type=float, default=0.05, help="how near 1 faithfulness must be (default: 0.05)"
+    )
+    parser.add_argument("--steps", type=positive, default=200, help="steps of learning (default: 200)")
+
+
+def run(args: argparse.Namespace) -> None:
+    job = Job(args)
+    settings = {name: getattr(args, name) for name in ("sparsity", "tolerance", "steps", "seed")}
+    job.run(lambda experiment: circuit(experiment, holdout=job.holdout, **settings))

@@ -1,0 +1,113 @@
+"""The arguments that the analysis commands share."""
+
+import argparse
+import re
+
+from .._models.metrics import METRICS
+from .._stages import ABLATIONS
+
+DEFAULT_MODEL = "openai-community/gpt2"
+MODEL_HELP = "a name on the Hugging Face hub, or a folder"
+
+
+def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
+    """With `defaults`, MODEL and PROMPTS may be left out."""
+    if defaults:
+        parser.add_argument(
+            "model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: GPT-2)"
+        )
+    else:
+        parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    bundled = " (default: 32 indirect-object prompts)" * defaults
+    parser.add_argument(
+        "prompts", metavar="PROMPTS", nargs="?", help=f"a CSV, TSV, JSON or JSON Lines file{bundled}"
+    )
+
+    add = parser.add_argument_group("experiment").add_argument
+    add("--ablate", choices=ABLATIONS, default="zero", help="what stands in for a head (default: zero)")
+    add(
+        "--metric",
+        choices=METRICS,
+        default="logprob",
+        help="default: the answer's log-probability minus the wrong one's",
+    )
+    add("--bos", action="store_true", help="begin each prompt with the beginning-of-sequence token")
+    add("--verbatim", action="store_true", help="take the space between prompt and answer exactly as written")
+    add(
+        "--columns",
+        type=_columns,
+        metavar="OURS=YOURS,...",
+        help="where a column is, such as prompt=text,answer=label",
+    )
+    add(
+        "--token-ids", action="store_true", help="use correct_idx and incorrect_idx as this model's token ids"
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "--out",
+        metavar="DIR",
+        required=not defaults,
+        help="the folder to write" + " (default: named after the run)" * defaults,
+    )
+    add("--overwrite", action="store_true", help="replace a different run in DIR")
+
+    add = parser.add_argument_group("model and devices").add_argument
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="default: float32")
+    add("--memory", type=_size, metavar="SIZE", help="to use on each device, weights included, such as 4GiB")
+    add("--devices", type=positive, metavar="N", help="how many local devices to use (default: all)")
+    add(
+        "--shard",
+        action="store_true",
+        default=None,
+        help="split the weights over all local devices, even if they fit one",
+    )
+    add(
+        "--distributed",
+        nargs="?",
+        const=(),
+        type=_cluster,
+        metavar="HOST:PORT,COUNT,INDEX",
+        help="be one of several processes; with no value, JAX detects the cluster",
+    )
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def add_holdout(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--holdout", type=float, default=0.25, help="the fraction of PROMPTS to test on (default: 0.25)"
+    )
+    group.add_argument("--test", metavar="FILE", help="fit on all of PROMPTS, and test on these")
+    add_seed(parser)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    parts = re.fullmatch(r"([0-9]*\.?[0-9]+) *([kmgt])(b|ib|)", text.strip().lower())
+    if not parts or not float(parts[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4GiB or 500MB")
+    return round(float(parts[1]) * (1000 if parts[3] == "b" else 1024) ** ("kmgt".index(parts[2]) + 1))
+
+
+def _columns(text: str) -> dict[str, str]:
+    pairs = [part.split("=", 1) for part in text.split(",")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form prompt=text,answer=label")
+    return {ours.strip(): yours.strip() for ours, yours in pairs}
+
+
+def _cluster(text: str) -> tuple[str, int, int]:
+    parts = re.fullmatch(r"(.+:[0-9]+),([0-9]+),([0-9]+)", text)
+    if not parts or int(parts[3]) >= int(parts[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT,COUNT,INDEX with INDEX below COUNT")
+    return parts[1], int(parts[2]), int(parts[3])

@@ -1,0 +1,63 @@
+"""`headgate prune`."""
+
+import argparse
+from pathlib import Path
+
+from .._analysis import least_important
+from .._layout import HeadNames
+from .._models import Origin
+from .._models.pruning import check_destination, install, model_files
+from .._report import RUN_FILES
+from .folder import check_folder
+from .job import Job
+from .options import add_common, add_holdout, positive
+
+SUMMARY = "save a smaller model, without named heads or without its least important ones"
+EXAMPLE = "headgate prune gpt2 --heads 2.0,5.1 --out pruned\n  headgate prune gpt2 prompts.csv --fraction 0.4 --out pruned"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser, defaults=False)
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--heads", help="the heads to remove, such as 2.0,5.1")
+    which.add_argument(
+        "--fraction", type=float, help="the share of heads to remove, by their importance on PROMPTS"
+    )
+    parser.add_argument(
+        "--rounds", type=positive, default=10, help="how often to score the heads (default: 10)"
+    )
+    add_holdout(parser)
+    parser.add_argument(
+        "--full-size", action="store_true", help="zero the heads instead, so that transformers loads it"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    if (args.prompts is None) != (args.fraction is None):
+        raise ValueError("--fraction needs PROMPTS to score the heads on, and --heads takes none")
+    if args.ablate != "zero":
+        raise ValueError(f"a removed head gives zero, so prune cannot use --ablate {args.ablate}")
+    job = None if args.fraction is None else Job(args)
+    origin = job.origin if job else Origin(args.model, args.revision)
+    folder = Path(args.out).expanduser()
+    check_destination(origin, folder, empty=False)
+
+    def save(heads: HeadNames) -> None:
+        install(origin, heads, folder, args.full_size)
+        layout = origin.outline.layout
+        print(f"wrote {folder}, without {len(layout.indices(heads))} of {len(layout.names)} heads")
+
+    if job:
+        job.run(
+            lambda experiment: least_important(
+                experiment, args.fraction, rounds=args.rounds, holdout=job.holdout, seed=args.seed
+            ),
+            lambda scores: save(scores.heads),
+            model_files(folder),
+        )
+    else:
+        check_folder(folder, "", args.overwrite, model_files(folder))
+        save(args.heads)
+        # A report on the model that was here would now mislead.
+        for name in RUN_FILES:
+            (folder / name).unlink(missing_ok=True)
