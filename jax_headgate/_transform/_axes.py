@@ -21,12 +21,10 @@ class Factor(NamedTuple):
 Labels = tuple[tuple[Factor, ...], ...]
 """For each axis of a value, its factors, major first."""
 
-COPIES = frozenset(
-    "convert_element_type copy device_put layout_constraint name reduce_precision reshard sharding_constraint "
-    "stop_gradient optimization_barrier".split()
-)
+_PLACEMENTS = {"device_put", "layout_constraint", "optimization_barrier", "reshard", "sharding_constraint"}
+COPIES = _PLACEMENTS | {"convert_element_type", "copy", "name", "reduce_precision", "stop_gradient"}
 LAYOUTS = COPIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
-_RESIZES = frozenset("concatenate dynamic_slice dynamic_update_slice pad slice split tile".split())
+_RESIZES = {"concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slice", "split", "tile"}
 
 
 def label(shape: Sequence[int], roles: Sequence[str]) -> Labels:

@@ -23,7 +23,7 @@ _cut_p.def_abstract_eval(lambda heads, *taken, **_: heads)
 
 
 class Piece:
-    """A run of equations as a function. `_piece` makes one for each structure, so equal ones are identical."""
+    """A run of equations as a function. `_piece` makes only one for each structure."""
 
     __name__ = "stage"
 
@@ -74,9 +74,13 @@ def straighten(program: Program, views: Sequence[View]) -> Any:
     numbers = {place: number for number, place in enumerate(program.places)}
 
     def cut_here(place: Place, x: jax.Array, moment: Moment) -> jax.Array:
-        view, taken = views[numbers[place]], [] if moment.taken is None else [moment.taken]
-        heads = _cut_p.bind(view.read(x), *taken, place=numbers[place], row=place.row(moment.steps))
-        return view.write(heads, x.shape)
+        view, where = views[numbers[place]], {"place": numbers[place], "row": place.row(moment.steps)}
+        if moment.taken is None:
+            return view.write(_cut_p.bind(view.read(x), **where), x.shape)
+        # A branch that is not taken may compute NaN, which must reach no reference and no gradient.
+        heads = view.read(jnp.where(moment.taken | jnp.isfinite(x), x, 0))
+        x = view.write(_cut_p.bind(heads, moment.taken, **where), x.shape)
+        return jax.lax.select(moment.taken, x, jax.lax.stop_gradient(x))
 
     def straight(*arrays: Any) -> jax.Array:
         [result] = evaluate(program.jaxpr, arrays, program.places, cut_here, unroll=True)

@@ -73,7 +73,7 @@ def _param(value: Any, order: int) -> Hashable:
         hash(value)
     except TypeError:
         return _Same(value)
-    return type(value), value
+    return id(type(value)), value
 
 
 def _derivative(eqn: Any, order: int) -> Hashable:

@@ -51,7 +51,10 @@ def gated(fn: Callable[..., Any], *, reference: Sequence[Any] | None = None) -> 
         by_layer = _gates_by_layer(gates, program.layout)
         references = None if reference is None else _references_by_layer(reference, program.layout)
         tables = {
-            place: (_table(place, by_layer, "gates"), references and _table(place, references, "a reference"))
+            place: (
+                _table(place, by_layer, "gates"),
+                _table(place, references, "a reference") if references else None,
+            )
             for place in program.places
         }
 
@@ -95,8 +98,9 @@ def unclear(place: Place, wish: str) -> ValueError:
     """The error for something that needs to know which token is which."""
     if place.repeats:
         return ValueError(
-            f"a loop runs the attention at {place.source} several times with the same weights, so cannot {wish}. "
-            "Use `vmap` for a loop over examples, or a Python loop to make each pass a layer."
+            f"a loop runs the attention at {place.source} several times with the same weights, "
+            f"so cannot {wish}. Use `vmap` for a loop over examples, or a Python loop to make each pass "
+            "a layer."
         )
     return ValueError(
         f"cannot tell examples from positions in the attention at {place.source}, so cannot {wish}. "

@@ -117,13 +117,14 @@ class Plan:
     def run(
         self, sized: Sized, given: Mapping[Key, Any], gates: Callable[[Gap], Any] = lambda _: None
     ) -> dict[Key, Any]:
-        """Every value of one pass, with `gates(gap)` of `(examples, positions, 1)` or `None` at each gap."""
-        gaps = {step.result: step for step in sized.cut.steps if isinstance(step, Gap)}
+        """The output and the heads of one pass. `gates(gap)` is `(examples, positions, 1)` or `None`."""
+        gaps: dict[Key, Gap] = {step.result: step for step in sized.cut.steps if isinstance(step, Gap)}
         steps = [
             step if isinstance(step, Stage) else Site(step.row, step.heads, step.result, None, NOWHERE)
             for step in sized.cut.steps
         ]
-        return run(steps, given, lambda site: gates(gaps[site.result]))  # type: ignore[index]
+        keep = {sized.cut.output, *(key for gap in gaps.values() for key in (gap.heads, gap.taken))}
+        return run(steps, given, lambda site: gates(gaps[site.result]), keep)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -163,20 +164,26 @@ class Plan:
     def _matched(self, consts: Sequence[Any]) -> tuple[Any, ...]:
         """Share closed-over weights between batch sizes. Masks and the like may belong to one size."""
         known = {id(const): i for i, const in enumerate(self.consts)}
-        matched = []
-        for i, const in enumerate(consts):
-            twin = self.consts[i] if len(consts) == len(self.consts) else None
-            if id(const) not in known and twin is not None and jax.typeof(twin) == jax.typeof(const):
-                with jax.ensure_compile_time_eval():
-                    if not jnp.array_equal(twin, const, equal_nan=jnp.issubdtype(const.dtype, jnp.inexact)):
-                        raise ValueError(
-                            f"an array of shape {const.shape} that the function closes over has changed since "
-                            "the experiment was made. Make a new experiment, or pass the array as an argument."
-                        )
-                matched.append(i)
-            else:
-                matched.append(known.get(id(const), const))
-        return tuple(matched)
+        if len(consts) == len(self.consts):
+            candidates = [[i] for i in range(len(consts))]
+        else:
+            candidates = [list(range(len(self.consts)))] * len(consts)
+        return tuple(
+            known[id(const)] if id(const) in known else self._twin(const, among)
+            for const, among in zip(consts, candidates)
+        )
+
+    def _twin(self, const: Any, among: Sequence[int]) -> Any:
+        alike = [i for i in among if jax.typeof(self.consts[i]) == jax.typeof(const)]
+        inexact = jnp.issubdtype(const.dtype, jnp.inexact)
+        with jax.ensure_compile_time_eval():
+            twin = next((i for i in alike if jnp.array_equal(self.consts[i], const, equal_nan=inexact)), None)
+        if alike and twin is None:
+            raise ValueError(
+                f"an array of shape {const.shape} that the function closes over has changed since the "
+                "experiment was made. Make a new experiment, or pass the array as an argument."
+            )
+        return const if twin is None else twin
 
 
 _ALL = (
@@ -193,11 +200,9 @@ def _shards(kind: Any) -> int:
 
 
 def _check_metric(program: Program, size: int | None) -> None:
-    results = program.jaxpr.out_avals
-    if len(results) != 1 or not jax.tree_util.treedef_is_leaf(program.results.tree):
-        raise ValueError(
-            f"the function must return one array with a number for each example, not {program.results.tree}"
-        )
+    results, tree = program.jaxpr.out_avals, program.results.tree
+    if len(results) != 1 or not jax.tree_util.treedef_is_leaf(tree):
+        raise ValueError(f"the function must return one array, of a number for each example, not {tree}")
     shape, dtype = results[0].shape, results[0].dtype
     if len(shape) != 1 or not shape[0]:
         raise ValueError(
@@ -210,6 +215,6 @@ def _check_metric(program: Program, size: int | None) -> None:
         raise ValueError(f"the function must return real numbers, not {dtype}")
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         raise ValueError(
-            f"the function returns {dtype}, which is too coarse to tell small effects apart. Compute the metric "
-            "in float32: cast the last hidden state or the logits, not the final number."
+            f"the function returns {dtype}, which is too coarse to tell small effects apart. Compute the "
+            "metric in float32: cast the last hidden state or the logits, not the final number."
         )

@@ -39,13 +39,13 @@ def follow(attention: Attention) -> Projected:
         through = " and ".join(sorted(_PLAIN_NAMES.get(name, f"`{name}`") for name in ends))
         raise Ungatable(f"its output goes into {through} before any projection" if ends else _NO_PROJECTION)
     projections = tuple(node for node, _ in uses)
-    _check_no_bypass(attention.node, projections)
 
     operands = [node.inputs[operand] for node, operand in uses]
     common = [value for value in before[operands[0]] if all(value in before[other] for other in operands)]
     value = next((value for value in reversed(common) if _open_to(value, projections)), None)
     if value is None:
         raise Ungatable(sealed_in(projections[0].frame.seal or attention.node.frame.seal))
+    _check_no_bypass(attention.node, projections)
 
     cuts = [part for known in (value, *operands) for part in factors(labelled[known])]
     orders = {_heads(node, operand, labelled[node.inputs[operand]], cuts) for node, operand in uses}

@@ -29,7 +29,7 @@ def follows_examples(plan: Plan, place: int) -> bool:
 
 
 def layer_masks(plan: Plan, mask: Any) -> list[np.ndarray | None]:
-    """Each layer's `(examples, positions)` mask, from one for all, one for each stack, or one for each layer."""
+    """Each layer's `(examples, positions)` mask, from one for all, or one for each stack or layer."""
     layers, places = plan.program.layout.layers, plan.program.places
     stacks = list(dict.fromkeys(layer.stack for layer in layers))
     if mask is None:
@@ -46,8 +46,8 @@ def layer_masks(plan: Plan, mask: Any) -> list[np.ndarray | None]:
         masks = list(mask)
     elif len(stacks) > 1 or len({place.crosses for place in places if place.crosses is not None}) > 1:
         raise ValueError(
-            "the function has several stacks or cross-attention, so its layers may run over different tokens. "
-            f"Give a list of {len(layers)} masks, one for each layer's queries, or a dict with one for each stack."
+            "the function has several stacks or cross-attention, so its layers may run over different "
+            f"tokens. Give a list of {len(layers)} masks, one for each layer's queries, or a dict by stack."
         )
     else:
         masks = [mask] * len(layers)
@@ -66,8 +66,8 @@ def _checked(plan: Plan, mask: Any, name: str, number: int) -> np.ndarray:
     shape = (plan.n_examples if follows_examples(plan, number) else 1, view.shape[1])
     if mask.shape != shape:
         raise ValueError(
-            f"the mask has shape {mask.shape}, but layer {name} has (examples, positions) = {shape}. For layers "
-            "of different lengths, give a list with a mask for each layer, or a dict with one for each stack."
+            f"the mask has shape {mask.shape}, but layer {name} has (examples, positions) = {shape}. "
+            "For layers of different lengths, give a list with a mask for each layer, or a dict by stack."
         )
     if not np.isin(mask, (0, 1)).all():
         raise ValueError("the mask must be true or 1 on real tokens, and false or 0 on padding")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
@@ -39,8 +40,8 @@ def evaluate(
     for place in places:
         if unroll and place.in_while:
             raise ValueError(
-                f"the attention at {place.source} is in a `while_loop`, which cannot be unrolled to record or "
-                "sweep its heads. Use `lax.scan`, or call `gated(fn)` with each set of gates."
+                f"the attention at {place.source} is in a `while_loop`, which cannot be unrolled to "
+                "record or sweep its heads. Use `lax.scan`, or call `gated(fn)` with each set of gates."
             )
     holders = {place.path[:n] for place in places for n in range(len(place.path) + 1)}
     by_name = {(place.path, place.var): place for place in places}
@@ -143,12 +144,16 @@ def _unrolled_scan(eqn: Any, body: Callable[..., list[Any]], args: list[Any], mo
     indices = jnp.unstack(lax.iota(jnp.int32, len(order)))
     ys = {}
     for step, i in enumerate(order):
-        sliced = [
-            lax.dynamic_index_in_dim(x, indices[i], keepdims=False, allow_negative_indices=False) for x in xs
-        ]
+        sliced = [_slice(x, indices[i]) for x in xs]
         results = body([*consts, *carry, *sliced], replace(moment, steps=(*moment.steps, step)))
         carry, ys[i] = results[: len(carry)], results[len(carry) :]
     return [*carry, *(jnp.stack(each) for each in zip(*(ys[i] for i in sorted(ys))))]
+
+
+def _slice(x: Any, index: jax.Array) -> jax.Array:
+    # `dynamic_index_in_dim` is jitted, which would hide from `cut` that this is only a slice.
+    start: list[Any] = [index, *[np.int32(0)] * (np.ndim(x) - 1)]
+    return lax.squeeze(lax.dynamic_slice(x, start, (1, *np.shape(x)[1:]), allow_negative_indices=False), [0])
 
 
 def _every_branch(

@@ -111,7 +111,8 @@ class Traced:
             sized = plan.sized(size)
         given = plan.given(sized, self.arrays, self.consts, picked)
         gaps = [step for step in sized.cut.steps if isinstance(step, Gap)]
-        first, references = [], dict[Gap, Key]()
+        first: list[Stage] = []
+        references: dict[Gap, Key] = {}
         if setting.ablation == "patch":
             given.update({("other", i): plan.pick(i, x, picked) for i, x in self.counterfactual.items()})
             first, references = _counterfactual_pass(sized, self.counterfactual, plan)
@@ -264,8 +265,8 @@ def _changed(counterfactual: Any, arrays: Sequence[Any], arguments: Skeleton) ->
         kind = jax.typeof(arrays[i])
         if (kind.shape, kind.dtype) != (other.shape, other.dtype):
             raise ValueError(
-                f"argument {owners[i]} holds {kind.dtype} of shape {kind.shape}, but its counterfactual holds "
-                f"{other.dtype} of shape {other.shape}. They must match, so that positions line up."
+                f"argument {owners[i]} holds {kind.dtype} of shape {kind.shape}, but its counterfactual "
+                f"holds {other.dtype} of shape {other.shape}. They must match, so that positions line up."
             )
         if kind.sharding.mesh.explicit_axes:
             changed[i] = jax.device_put(other, arrays[i].sharding)
@@ -284,7 +285,7 @@ def _example_arrays(args: Sequence[Any], example_args: Sequence[int] | int | Non
     counts = {shape[:1] for shape in shapes.values()}
     if len(counts) != 1 or counts & {(), (0,)} or not indices <= {i for i, _ in owned}:
         raise ValueError(
-            f"the arguments {sorted(indices)} must hold arrays with one leading example axis, but their shapes "
-            f"are {list(shapes.values())}"
+            f"the arguments {sorted(indices)} must hold arrays with one leading example axis, but their "
+            f"shapes are {list(shapes.values())}"
         )
     return frozenset(shapes)

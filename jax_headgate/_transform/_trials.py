@@ -95,8 +95,9 @@ def check_examples_are_independent(plan: Plan, arrays: Sequence[Any], consts: Se
     if not close.all():
         i = int(np.argmin(close))
         raise ValueError(
-            f"example {i + 1} gives {one[i + 1]:.6g} in one batch and {other[i]:.6g} in another, so the examples "
-            "cannot be split. Switch off dropout and batch statistics, or leave out `example_args`."
+            f"example {i + 1} gives {one[i + 1]:.6g} in one batch and {other[i]:.6g} in another, so "
+            "the examples cannot be split. Switch off dropout and batch statistics, or leave out "
+            "`example_args`."
         )
 
 
