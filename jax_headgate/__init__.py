@@ -9,6 +9,7 @@ from ._prompts import read_prompts
 from ._report import load_run, save_run
 from ._scores import Scores
 from ._transform import find_heads, gated, mark, record_heads
+from ._version import __version__ as __version__
 
 __all__ = [  # noqa: RUF022 (grouped by use)
     # Arrays

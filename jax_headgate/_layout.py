@@ -75,9 +75,7 @@ class Layout:
                 if (layer.stack, layer.index) == (stack, index):
                     if head in layer.heads:
                         return row, head
-                    raise ValueError(
-                        f"unknown head {name!r}: layer {layer.name} has heads {_span(layer.heads)}"
-                    )
+                    raise ValueError(f"unknown head {name!r}: layer {layer.name} has heads {_span(layer.heads)}")
         stacks: dict[str, list[str]] = {}
         for layer in self.layers:
             stacks.setdefault(layer.stack, []).append(layer.name)
@@ -90,9 +88,7 @@ class Layout:
             names = names.replace(",", " ").split()
         return list(dict.fromkeys(self.index(name) for name in names))
 
-    def gates(
-        self, *, off: HeadNames | None = None, keep: HeadNames | None = None, scale: float = 0.0
-    ) -> np.ndarray:
+    def gates(self, *, off: HeadNames | None = None, keep: HeadNames | None = None, scale: float = 0.0) -> np.ndarray:
         """`(layers, heads)` gates: `scale` for the heads in `off`, or for all but those in `keep`; else 1."""
         if off is not None and keep is not None:
             raise ValueError("name the heads to switch off or the heads to keep, not both")

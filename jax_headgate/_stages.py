@@ -135,9 +135,7 @@ def site_gates(site: Site, gates: Any) -> Any:
     """
     by_example, by_position = gates.shape[-2] > 1, gates.shape[-1] > 1
     if by_example and site.example is None:
-        raise ValueError(
-            f"gates cannot vary by example: the batch axis of layer {site.layer} is not the example axis"
-        )
+        raise ValueError(f"gates cannot vary by example: the batch axis of layer {site.layer} is not the example axis")
     first = np.zeros((1,) * site.position.ndim, np.int32)
     picked = gates[..., site.example if by_example else first, site.position if by_position else first]
     xp = np if isinstance(picked, np.ndarray) else jnp
@@ -150,9 +148,7 @@ def site_gates(site: Site, gates: Any) -> Any:
 def project(heads: jax.Array, weights: jax.Array) -> jax.Array:
     """`(*tokens, head, dim)` through `(head, dim, width)`."""
     merged = rearrange(heads, "... head dim -> ... (head dim)")
-    return jnp.tensordot(
-        merged, rearrange(weights, "head dim width -> (head dim) width"), 1, precision="highest"
-    )
+    return jnp.tensordot(merged, rearrange(weights, "head dim width -> (head dim) width"), 1, precision="highest")
 
 
 def gate_site(heads: jax.Array, gates: Any, reference: Any, projection: Any) -> tuple[jax.Array]:

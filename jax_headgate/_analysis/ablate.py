@@ -36,8 +36,7 @@ def ablate(
         gates = layout.gates(off=off, keep=kept, scale=scale)[None]
         settings = {"heads": off, "keep": kept, "scale": scale}
         labels = [
-            f"{'only' if heads is None else 'without'} {' '.join(names) or 'none'}"
-            + f", scale {scale:g}" * bool(scale)
+            f"{'only' if heads is None else 'without'} {' '.join(names) or 'none'}" + f", scale {scale:g}" * bool(scale)
         ]
     elif scale:
         raise ValueError("scale applies to heads or keep; with gates, put the factor in the gates")

@@ -51,20 +51,19 @@ def circuit(
     def effects(turns: np.ndarray, sizes: Any, examples: list[int], label: str = "") -> np.ndarray:
         """`(orders, sizes, examples)`: the effect of keeping only the first heads of each order."""
         off = (turns[:, None] >= np.array(sizes)[:, None]).reshape(-1, len(heads))
-        return sets.without(experiment, heads, off, examples, label).per_example.reshape(
-            len(turns), len(sizes), -1
-        )
+        return sets.without(experiment, heads, off, examples, label).per_example.reshape(len(turns), len(sizes), -1)
 
     rng = np.random.default_rng(seed)
     order = np.argsort(-_learn(experiment, fit, ends.baseline, none, sparsity, steps, rng), kind="stable")
     turn = np.argsort(order)
     # Every size while the sets are small, then in steps of a twentieth. Keeping all is always faithful.
     size = 0
-    while True:
-        size = min(len(heads), size + max(1, size // 20))
-        fitted = float(sets.faithfulness(effects(turn[None], [size], fit), none[fit])[0, 0])
-        if abs(fitted - 1) <= tolerance or size == len(heads):
-            break
+    with experiment._runtime.reusing_baselines():
+        while True:
+            size = min(len(heads), size + max(1, size // 20))
+            fitted = float(sets.faithfulness(effects(turn[None], [size], fit), none[fit])[0, 0])
+            if abs(fitted - 1) <= tolerance or size == len(heads):
+                break
 
     sizes = sorted({0, size, *np.geomspace(1, len(heads), _CURVE_POINTS).round().astype(int).tolist()})
     turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
@@ -127,9 +126,7 @@ def _learn(
             slopes = gradients(gates, lambda metric, examples: np.sign(metric - baseline[examples]) / unit)[1]
             if not np.isfinite(slopes).all() or (step == 0 and (gates != 1).any()):
                 gradients.check(slopes)
-            through_gate = (
-                ((stretched > 0) & (stretched < 1)) * (_HIGH - _LOW) * relaxed * (1 - relaxed) / _TEMPERATURE
-            )
+            through_gate = ((stretched > 0) & (stretched < 1)) * (_HIGH - _LOW) * relaxed * (1 - relaxed) / _TEMPERATURE
             is_open = _sigmoid(logits - _TEMPERATURE * np.log(-_LOW / _HIGH))
             slope = slopes[0, present, 0] * through_gate + sparsity * is_open * (1 - is_open) / len(logits)
             change, state = update(slope.astype(np.float32), state)

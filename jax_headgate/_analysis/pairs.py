@@ -17,9 +17,7 @@ def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
     """
     chosen = sets.chosen(experiment, heads, least=2)
     single = np.eye(len(chosen), dtype=bool)
-    found = sets.without(
-        experiment, chosen, (single[:, None] | single[None]).reshape(-1, len(chosen)), label="pairs"
-    )
+    found = sets.without(experiment, chosen, (single[:, None] | single[None]).reshape(-1, len(chosen)), label="pairs")
     both = found.per_example.reshape(len(chosen), len(chosen), -1)
     alone = both[single]
     interaction = np.where(single[..., None], both, both - (alone[:, None] + alone[None]))

@@ -55,9 +55,7 @@ def least_important(
     turn[removed] = range(count)
     rng = np.random.default_rng(seed)
     turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
-    found = sets.without(
-        experiment, heads, (turns[:, None] < sizes[:, None]).reshape(-1, len(heads)), held, "checking"
-    )
+    found = sets.without(experiment, heads, (turns[:, None] < sizes[:, None]).reshape(-1, len(heads)), held, "checking")
     effects = found.per_example.reshape(len(turns), len(sizes), -1)
     metric = (effects + found.baseline).mean(-1, dtype=np.float64).tolist()
     return scores(

@@ -58,20 +58,14 @@ def split(experiment: Experiment, holdout: float | Sequence[int], seed: int) -> 
     labels = experiment.examples
     if isinstance(holdout, int | float):
         if not 0 < holdout < 1:
-            raise ValueError(
-                f"holdout must be a fraction between 0 and 1, or a list of indices, not {holdout}"
-            )
+            raise ValueError(f"holdout must be a fraction between 0 and 1, or a list of indices, not {holdout}")
         distinct = list(dict.fromkeys(labels))
         order = np.random.default_rng(seed).permutation(len(distinct))
-        picked = {
-            distinct[i] for i in order[: max(1, min(round(holdout * len(distinct)), len(distinct) - 1))]
-        }
+        picked = {distinct[i] for i in order[: max(1, min(round(holdout * len(distinct)), len(distinct) - 1))]}
         held = {index for index, label in enumerate(labels) if label in picked}
     else:
         held = set(map(int, holdout))
     fit = [index for index in range(len(labels)) if index not in held]
     if not fit or not held or len(fit) + len(held) != len(labels):
-        raise ValueError(
-            f"holdout must leave some of the {len(labels)} examples to fit on, and some to test on"
-        )
+        raise ValueError(f"holdout must leave some of the {len(labels)} examples to fit on, and some to test on")
     return fit, sorted(held)

@@ -11,9 +11,7 @@ from . import sets
 from .results import HEAD_AXES, head_map, scores, standard_error
 
 
-def shapley(
-    experiment: Experiment, heads: HeadNames | None = None, *, samples: int = 32, seed: int = 0
-) -> Scores:
+def shapley(experiment: Experiment, heads: HeadNames | None = None, *, samples: int = 32, seed: int = 0) -> Scores:
     """The mean effect of ablating each of `heads` (all by default), over orders of ablating them all.
 
     The values sum to the effect of ablating the whole group, `details["total"]`. `samples` random orders
@@ -40,9 +38,7 @@ def shapley(
         off = turn[:, None] < np.arange(count + 1)[:, None]
         found = sets.without(experiment, chosen, off.reshape(-1, count), label="shapley")
         steps = np.diff(found.per_example.reshape(samples, count + 1, -1), axis=1)
-        by_pair = (
-            np.take_along_axis(steps, turn[..., None], axis=1).reshape(2, samples // 2, count, -1).mean(0)
-        )
+        by_pair = np.take_along_axis(steps, turn[..., None], axis=1).reshape(2, samples // 2, count, -1).mean(0)
         values, sampling = by_pair.mean(0), standard_error(by_pair.mean(-1).T)
 
     studied = ~np.isnan(head_map(experiment, chosen, np.zeros(count)))

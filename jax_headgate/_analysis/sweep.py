@@ -28,6 +28,4 @@ def sweep(experiment: Experiment, *, by: Literal["head", "position"] = "head") -
     found = evaluate(experiment, Singles.of(heads, present.shape[1], len(labels)), label="sweep")
     per_example = head_map(experiment, heads, found.per_example.reshape(len(heads), len(labels), -1))
     axes = (*HEAD_AXES, "position")
-    return scores(
-        experiment, "positions", axes, found.baseline, per_example, exact=present[..., None], labels=labels
-    )
+    return scores(experiment, "positions", axes, found.baseline, per_example, exact=present[..., None], labels=labels)

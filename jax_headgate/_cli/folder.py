@@ -23,11 +23,7 @@ def check_folder(folder: Path, request: str, overwrite: bool, replaced: Sequence
     # A kill during the last writes leaves files but no run.json.
     mine = _finished(folder) == request if "run.json" in files else request in progress
     if not overwrite and (progress - {request} or (files and not mine)):
-        held = (
-            f"a different run, or other files ({', '.join(files)})"
-            if files
-            else "a different, unfinished run"
-        )
+        held = f"a different run, or other files ({', '.join(files)})" if files else "a different, unfinished run"
         raise FileExistsError(f"{folder} holds {held}: choose another --out, or pass --overwrite")
 
 

@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from .._models.study import Study, check_rows
 from .._prompts import read_prompts
 from .._report import save_run
 from .._scores import Scores
+from .._version import __version__
 from .folder import check_folder, progress
 
 BUNDLED_PROMPTS = Path(_prompts.__file__).with_name("ioi.csv")
@@ -59,9 +59,7 @@ class Job:
         self.study = self.origin.study(rows, args.ablate, args.metric, args.bos, args.verbatim)
         asked = sorted(item for item in vars(args).items() if item[0] not in _INCIDENTAL)
         model = self.origin.checkpoint.identity()
-        self.request = digest(version("jax-headgate"), asked, model, self.study.samples, self.holdout).hex()[
-            :12
-        ]
+        self.request = digest(__version__, asked, model, self.study.samples, self.holdout).hex()[:12]
         self.folder = Path(args.out or f"headgate-{args.name}-{self.request[:6]}").expanduser()
 
     def _read(self, path: Any) -> list[_prompts.Row]:
@@ -79,9 +77,7 @@ class Job:
         if first:
             print("row 1:", self.origin.show(self.study.samples[0]))
         model = self.origin.load(args.dtype, args.shard, args.memory)
-        self.study.settings.update(
-            prompts=args.prompts or "bundled", request=self.request, version=version("jax-headgate")
-        )
+        self.study.settings.update(prompts=args.prompts or "bundled", request=self.request, version=__version__)
         with progress(self.folder, self.request) as journal:
             experiment = model._experiment(self.study, Options(args.memory, args.devices, progress=True))
             experiment._runtime.journal = journal
@@ -100,10 +96,10 @@ def _not_doing_task(study: Study, scores: Scores) -> list[str]:
     values, compared = scores.baseline_per_example, bool(study.samples[0].wrong_answers)
     if study.kind == "accuracy" and scores.baseline <= (0.5 if compared else 0.1):
         reason = f"its accuracy is {scores.baseline:.0%}"
-    elif (
-        study.kind == "logprob" and compared and scores.baseline <= 2 * np.nan_to_num(standard_error(values))
-    ):
-        reason = f"it does not clearly prefer the right answer (it does on {(values > 0).sum()} of {len(values)} prompts)"
+    elif study.kind == "logprob" and compared and scores.baseline <= 2 * np.nan_to_num(standard_error(values)):
+        reason = (
+            f"it does not clearly prefer the right answer (it does on {(values > 0).sum()} of {len(values)} prompts)"
+        )
     elif study.kind == "logprob" and not compared:
         chance = np.exp(scores.baseline / np.mean([len(sample.answers[0]) for sample in study.samples]))
         if not chance < (1 / 2 if study.task == "classifier" else 1 / 100):

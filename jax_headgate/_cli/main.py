@@ -7,12 +7,12 @@ import shlex
 import sqlite3
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
 import jax
 
+from .._version import __version__
 from . import ablate, circuit, heads, pairs, prune, rank, shapley, sweep
 
 _COMMANDS = sweep, ablate, rank, pairs, shapley, circuit, prune, heads
@@ -30,7 +30,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         epilog="example:\n  headgate sweep gpt2 prompts.csv --ablate patch",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=version("jax-headgate"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]
@@ -53,9 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, commands = _parsers()
     # Parsed on its own, a command takes its flags before, between or after MODEL and PROMPTS.
     args = (
-        commands[argv[0]].parse_intermixed_args(argv[1:])
-        if argv and argv[0] in commands
-        else parser.parse_args(argv)
+        commands[argv[0]].parse_intermixed_args(argv[1:]) if argv and argv[0] in commands else parser.parse_args(argv)
     )
     args.command = shlex.join(["headgate", *argv])
     try:

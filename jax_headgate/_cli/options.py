@@ -19,9 +19,7 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
     else:
         parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     bundled = " (default: 32 indirect-object prompts)" * defaults
-    parser.add_argument(
-        "prompts", metavar="PROMPTS", nargs="?", help=f"a CSV, TSV, JSON or JSON Lines file{bundled}"
-    )
+    parser.add_argument("prompts", metavar="PROMPTS", nargs="?", help=f"a CSV, TSV, JSON or JSON Lines file{bundled}")
 
     add = parser.add_argument_group("experiment").add_argument
     add("--ablate", choices=ABLATIONS, default="zero", help="what stands in for a head (default: zero)")
@@ -39,9 +37,7 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
         metavar="OURS=YOURS,...",
         help="where a column is, such as prompt=text,answer=label",
     )
-    add(
-        "--token-ids", action="store_true", help="use correct_idx and incorrect_idx as this model's token ids"
-    )
+    add("--token-ids", action="store_true", help="use correct_idx and incorrect_idx as this model's token ids")
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -79,9 +75,7 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
 
 def add_holdout(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
-    group.add_argument(
-        "--holdout", type=float, default=0.25, help="the fraction of PROMPTS to test on (default: 0.25)"
-    )
+    group.add_argument("--holdout", type=float, default=0.25, help="the fraction of PROMPTS to test on (default: 0.25)")
     group.add_argument("--test", metavar="FILE", help="fit on all of PROMPTS, and test on these")
     add_seed(parser)
 

@@ -13,19 +13,17 @@ from .job import Job
 from .options import add_common, add_holdout, positive
 
 SUMMARY = "save a smaller model, without named heads or without its least important ones"
-EXAMPLE = "headgate prune gpt2 --heads 2.0,5.1 --out pruned\n  headgate prune gpt2 prompts.csv --fraction 0.4 --out pruned"
+EXAMPLE = (
+    "headgate prune gpt2 --heads 2.0,5.1 --out pruned\n  headgate prune gpt2 prompts.csv --fraction 0.4 --out pruned"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser, defaults=False)
     which = parser.add_mutually_exclusive_group(required=True)
     which.add_argument("--heads", help="the heads to remove, such as 2.0,5.1")
-    which.add_argument(
-        "--fraction", type=float, help="the share of heads to remove, by their importance on PROMPTS"
-    )
-    parser.add_argument(
-        "--rounds", type=positive, default=10, help="how often to score the heads (default: 10)"
-    )
+    which.add_argument("--fraction", type=float, help="the share of heads to remove, by their importance on PROMPTS")
+    parser.add_argument("--rounds", type=positive, default=10, help="how often to score the heads (default: 10)")
     add_holdout(parser)
     parser.add_argument(
         "--full-size", action="store_true", help="zero the heads instead, so that transformers loads it"

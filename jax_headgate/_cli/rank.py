@@ -12,15 +12,11 @@ EXAMPLE = "headgate rank gpt2 prompts.csv --top 10 --ablate patch"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
-    parser.add_argument(
-        "--top", type=positive, default=10, metavar="K", help="how many heads to find (default: 10)"
-    )
+    parser.add_argument("--top", type=positive, default=10, metavar="K", help="how many heads to find (default: 10)")
     parser.add_argument(
         "--candidates", type=positive, metavar="N", help="how many heads to ablate exactly (default: by K)"
     )
-    parser.add_argument(
-        "--steps", type=positive, default=1, help="above 1, integrate gradients over this many steps"
-    )
+    parser.add_argument("--steps", type=positive, default=1, help="above 1, integrate gradients over this many steps")
 
 
 def run(args: argparse.Namespace) -> None:

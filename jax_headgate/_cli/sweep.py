@@ -15,9 +15,7 @@ EXAMPLE = "headgate sweep gpt2 prompts.csv --ablate patch --out results"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
-    parser.add_argument(
-        "--by", choices=("head", "position"), default="head", help="position: also at each token alone"
-    )
+    parser.add_argument("--by", choices=("head", "position"), default="head", help="position: also at each token alone")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -28,11 +26,7 @@ def run(args: argparse.Namespace) -> None:
         if args.by == "head":
             return scores
         tokens = job.origin.pieces(job.study.samples[0].prompt.tokens)
-        padded = (
-            [""] * (job.study.longest - len(tokens))
-            + tokens
-            + [""] * (len(scores.labels) - job.study.longest)
-        )
+        padded = [""] * (job.study.longest - len(tokens)) + tokens + [""] * (len(scores.labels) - job.study.longest)
         return replace(scores, details={"tokens": padded})
 
     job.run(analyse)

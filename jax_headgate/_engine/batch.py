@@ -56,10 +56,7 @@ class Batch:
         n_positions = len(self.source.positions) if by_position else 1
         movable = np.zeros((len(self.sites), self.source.layout.shape[1], n_positions), bool)
         values = self.baseline
-        flags = [
-            None if s.reference is None else _differs(values[s.heads], values[s.reference])
-            for s in self.sites
-        ]
+        flags = [None if s.reference is None else _differs(values[s.heads], values[s.reference]) for s in self.sites]
         for index, (site, flag) in enumerate(zip(self.sites, jax.device_get(flags))):
             shape = values[site.heads].shape[:-1]
             differs = np.broadcast_to(True if flag is None else flag, shape)
@@ -163,7 +160,5 @@ def _project_change(
     if reference is not None:
         reference = reference[..., slot, :]
     change = (blend(head, gates[..., slot], reference) - head).astype(heads.dtype)
-    added = jnp.tensordot(
-        change, projection[slot], 1, precision="highest", preferred_element_type=jnp.float32
-    )
+    added = jnp.tensordot(change, projection[slot], 1, precision="highest", preferred_element_type=jnp.float32)
     return ((before.astype(jnp.float32) + added).astype(before.dtype),)

@@ -30,8 +30,7 @@ def plan(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int
 
     def total(width: int) -> float:
         return sum(
-            (n_sites - start)
-            * (len(group) // width * call(width) + min(call(width), len(group) % width * call(1)))
+            (n_sites - start) * (len(group) // width * call(width) + min(call(width), len(group) % width * call(1)))
             for start, group in groups.items()
         )
 

@@ -54,6 +54,11 @@ def evaluate(
     def work(worker: Worker, job: int, parts: list[int]) -> bool:
         scope, chain = jobs[job]
         batch = Batch(source, chain, worker)
+        if runtime.latest is not None:
+            if runtime.latest.get(worker, (None,))[0] != (scope, job):
+                runtime.latest[worker] = (scope, job), batch
+            batch = runtime.latest[worker][1]
+            chain = batch.chain
         key = digest(name, chain.examples, scope.first_position)
         known = runtime.recall(key)
         if known is None:

@@ -24,9 +24,7 @@ Weigh = Callable[[np.ndarray, np.ndarray], np.ndarray]
 class Gradients:
     """Differentiates the metric of `examples` (all by default), at one setting of the gates after another."""
 
-    def __init__(
-        self, experiment: Experiment, examples: Sequence[int] | None = None, by_example: bool = False
-    ) -> None:
+    def __init__(self, experiment: Experiment, examples: Sequence[int] | None = None, by_example: bool = False) -> None:
         self._source, self._runtime = experiment._source, experiment._runtime
         self._wanted = list(range(len(self._source.examples)) if examples is None else examples)
         self._chains = self._source.chains(self._runtime.scope(self._wanted, by_example=by_example))
@@ -36,9 +34,7 @@ class Gradients:
         """False if it was not asked for, or if the model's tokens cannot be assigned to examples."""
         self._latest: dict[Worker, Batch] = {}
 
-    def __call__(
-        self, gates: np.ndarray, weigh: Weigh | None = None, label: str = ""
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, gates: np.ndarray, weigh: Weigh | None = None, label: str = "") -> tuple[np.ndarray, np.ndarray]:
         """The metric `(settings, examples)` and its gradient at each of `(settings, layers, heads)` gates.
 
         The gradient is `(settings, layers, heads, examples)` by example, and else summed to a last axis
@@ -56,9 +52,7 @@ class Gradients:
                 self._latest[worker] = Batch(self._source, chain, worker)
             mine = [setting for setting in range(len(gates)) if setting % n_parts in parts]
             for setting in mine:
-                key = digest(
-                    "gradient", gates[setting], chain.examples, self._wanted, self.by_example, weigh is None
-                )
+                key = digest("gradient", gates[setting], chain.examples, self._wanted, self.by_example, weigh is None)
                 known = runtime.recall(key)
                 if known is None:
                     known = self._backward(self._latest[worker], gates[setting], weigh)
@@ -71,16 +65,12 @@ class Gradients:
         with runtime.bar(label, len(gates) * len(self._chains)) as bar:
             runtime.share(len(self._chains), work)
         metric, slopes = runtime.combine(metric, slopes)
-        return metric[:, self._wanted], slopes[..., self._wanted] if self.by_example else slopes.sum(
-            -1, keepdims=True
-        )
+        return metric[:, self._wanted], slopes[..., self._wanted] if self.by_example else slopes.sum(-1, keepdims=True)
 
     def check(self, slopes: np.ndarray) -> None:
         """Refuse a gradient that cannot order the heads."""
         if not np.isfinite(slopes).all():
-            raise ValueError(
-                "the metric's gradient in the gates is not finite: check the model's output, or use sweep"
-            )
+            raise ValueError("the metric's gradient in the gates is not finite: check the model's output, or use sweep")
         if not slopes.any():
             raise ValueError(
                 "the metric's gradient is zero in every gate, as for accuracy, or for counterfactuals equal to "
@@ -125,12 +115,8 @@ class Gradients:
         slopes = np.zeros((*gates.shape, len(self._source.examples) if self.by_example else 1), np.float32)
         for site, to_gates in found:
             to_gates = np.asarray(to_gates).reshape(-1, to_gates.shape[-1])
-            owners = (
-                site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
-            )
-            np.add.at(
-                slopes[site.layer], (np.array(batch.head_numbers(site))[None], owners[:, None]), to_gates
-            )
+            owners = site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
+            np.add.at(slopes[site.layer], (np.array(batch.head_numbers(site))[None], owners[:, None]), to_gates)
         return [metric, slopes[..., chain.examples] if self.by_example else slopes]
 
 
@@ -158,13 +144,8 @@ def _pullback(fn: Callable[..., Any], wrt: tuple[int, ...]) -> Any:
     def pull(args: list[Any], cotangents: list[Any]) -> Any:
         def restricted(floats: list[Any]) -> list[Any]:
             varied = dict(zip(wrt, floats))
-            results = fn(
-                *(_with_floats(arg, varied[i]) if i in varied else arg for i, arg in enumerate(args))
-            )
-            return [
-                None if cotangent is None else _floats(result)
-                for result, cotangent in zip(results, cotangents)
-            ]
+            results = fn(*(_with_floats(arg, varied[i]) if i in varied else arg for i, arg in enumerate(args)))
+            return [None if cotangent is None else _floats(result) for result, cotangent in zip(results, cotangents)]
 
         return jax.vjp(restricted, [_floats(args[index]) for index in wrt])[1](cotangents)[0]
 

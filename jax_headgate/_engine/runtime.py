@@ -2,8 +2,9 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,26 +65,24 @@ class Worker:
         if len(self.devices) == 1:
             moved = jax.device_put(fresh, self.devices[0])
         else:
-            moved = {
-                key: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
-                for key, leaf in fresh.items()
-            }
+            moved = {key: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf) for key, leaf in fresh.items()}
         self._copies.update({key: leaf for key, leaf in moved.items() if key in self.weights})
         placed = {**self._copies, **moved}
-        return structure.unflatten([placed[id(leaf)] for leaf in leaves])
+        return jax.tree.unflatten(structure, [placed[id(leaf)] for leaf in leaves])
 
 
 class Runtime:
     """Deals work to workers. Every process makes the same plan, and does its own workers' part of it."""
 
     def __init__(self, source: Source, options: Options) -> None:
+        if not source.layout.names:
+            raise ValueError("the model has no heads left to study")
         leaves = {id(leaf): leaf for leaf in jax.tree.leaves(source)}
         self.options = options
         self.journal: Journal | None = None
+        self.latest: dict[Worker, tuple[Any, Any]] | None = None
         self.stop = threading.Event()
-        self.workers = [
-            Worker(devices, leaves) for devices in _groups(list(leaves.values()), options.devices)
-        ]
+        self.workers = [Worker(devices, leaves) for devices in _groups(list(leaves.values()), options.devices)]
         self.busy = np.zeros(len(self.workers), np.float32)
         """Nonzero for each worker that was dealt work in the current analysis."""
 
@@ -119,9 +118,7 @@ class Runtime:
 
         Each part repeats the batch's baseline, so with batches to spare they stay whole.
         """
-        return (
-            1 if n_batches >= 8 * self._n_workers else self._n_workers // math.gcd(n_batches, self._n_workers)
-        )
+        return 1 if n_batches >= 8 * self._n_workers else self._n_workers // math.gcd(n_batches, self._n_workers)
 
     def share(self, n_batches: int, work: Callable[[Worker, int, list[int]], bool]) -> None:
         """Call `work(worker, batch, parts)` for this process's share. It returns whether there was any to do."""
@@ -157,6 +154,15 @@ class Runtime:
         self.busy[:] = 0
         return max(1, int(self.combine(np.array([local], np.int32))[0][0]))
 
+    @contextmanager
+    def reusing_baselines(self) -> Iterator[None]:
+        """Within the block, each worker keeps its latest batch for the next evaluation of the same examples."""
+        self.latest = {}
+        try:
+            yield
+        finally:
+            self.latest = None
+
     def recall(self, key: bytes) -> list[np.ndarray] | None:
         return self.journal.get(key) if self.journal else None
 
@@ -171,9 +177,7 @@ class Runtime:
         shown = bool(self.options.progress and label) and jax.process_index() == 0
         style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         # The slack keeps rounding in fractional updates from passing the total.
-        return tqdm(
-            desc=label, total=total * 1.0001, disable=None if shown else True, bar_format=style, leave=False
-        )
+        return tqdm(desc=label, total=total * 1.0001, disable=None if shown else True, bar_format=style, leave=False)
 
 
 def _groups(leaves: list[Any], wanted: int | tuple[Any, ...] | None) -> list[tuple[Any, ...]]:
@@ -184,9 +188,7 @@ def _groups(leaves: list[Any], wanted: int | tuple[Any, ...] | None) -> list[tup
     mesh = {device for array in arrays if len(array.devices()) > 1 for device in array.devices()}
     if mesh:
         if wanted not in (None, len(mesh)):
-            raise ValueError(
-                f"the arrays are sharded over {len(mesh)} devices, so devices cannot choose others"
-            )
+            raise ValueError(f"the arrays are sharded over {len(mesh)} devices, so devices cannot choose others")
         return [tuple(sorted(mesh, key=lambda device: device.id))]
     local = jax.local_devices()
     if isinstance(wanted, int) and not 1 <= wanted <= len(local):
@@ -210,12 +212,8 @@ def _agree(n_local: int, budget: int, source: Source) -> tuple[int, int, int]:
     """This process's first worker, the number of workers, and the budget that all processes plan with."""
     if jax.process_count() == 1:
         return 0, n_local, budget
-    identity = np.frombuffer(
-        digest(source.layout, source.examples, source.settings.get("ablation")), np.int32
-    )
+    identity = np.frombuffer(digest(source.layout, source.examples, source.settings.get("ablation")), np.int32)
     table = _gather(np.array([n_local, budget >> 10, *identity], np.int32))
     if (table[:, 2:] != identity).any():
-        raise ValueError(
-            "the processes were given different experiments: each must pass the same model and inputs"
-        )
+        raise ValueError("the processes were given different experiments: each must pass the same model and inputs")
     return int(table[: jax.process_index(), 0].sum()), int(table[:, 0].sum()), int(table[:, 1].min()) << 10

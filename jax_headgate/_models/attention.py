@@ -28,8 +28,8 @@ class Attention:
     key_norm: Any = None
     rotary: Rotary | None = None
     relative: RelativeBias | None = None
-    cap: float | None = static(None)
-    window: int | None = static(None)
+    cap: float | None = static(default=None)
+    window: int | None = static(default=None)
 
     def normed(self, x: jax.Array) -> jax.Array:
         return x if self.norm is None else self.norm(x)
@@ -49,9 +49,7 @@ class Attention:
     def keys_values(self, x: jax.Array, positions: jax.Array | None) -> KeysValues:
         return self._heads(self.key, x, self.key_norm, positions), self._heads(self.value, x)
 
-    def mix(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, distance: jax.Array
-    ) -> jax.Array:
+    def mix(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, distance: jax.Array) -> jax.Array:
         """Each head's output, shaped as `q`: `(batch, query, head, dim)`.
 
         `visible` and `distance` (the query's position minus the key's) are `(batch, query, key)`.
@@ -63,9 +61,7 @@ class Attention:
             # Pruning has left groups of unequal size.
             k, v, n_keys = k[:, :, np.array(self.key_of)], v[:, :, np.array(self.key_of)], n_heads
         q = rearrange(q, "batch query (kv group) dim -> batch query kv group dim", kv=n_keys)
-        scores = jnp.einsum(
-            "bqhgd,bkhd->bhgqk", q, k, precision="highest", preferred_element_type=jnp.float32
-        )
+        scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k, precision="highest", preferred_element_type=jnp.float32)
         scores = soft_cap(scores * self.scale, self.cap)
         if self.relative is not None:
             scores += rearrange(

@@ -46,10 +46,7 @@ def _by_length(study: Study, examples: Sequence[int]) -> list[list[int]]:
         if not groups or lengths[index] > max(_SHORT, 2 * lengths[groups[-1][0]]):
             groups.append([])
         groups[-1].append(index)
-    return [
-        sorted(group, key=lambda i: (study.samples[i].prompt.tokens, study.samples[i].answers))
-        for group in groups
-    ]
+    return [sorted(group, key=lambda i: (study.samples[i].prompt.tokens, study.samples[i].answers)) for group in groups]
 
 
 def _divide(network: Network, study: Study, scope: Scope, examples: list[int]) -> list[Packed]:
@@ -77,9 +74,7 @@ def _divide(network: Network, study: Study, scope: Scope, examples: list[int]) -
         working, kept = _bytes(network, study, packs[0])
         excess = (2 * kept + 3 * working) / scope.memory
         if excess <= 1 or count >= len(examples):
-            return [
-                Packed(pack, np.array(packer.examples), working, kept) for pack, packer in zip(packs, packers)
-            ]
+            return [Packed(pack, np.array(packer.examples), working, kept) for pack, packer in zip(packs, packers)]
         count = max(count + 1, math.ceil(count * excess))
 
 
@@ -87,13 +82,11 @@ def _one_shape(packs: list[Pack]) -> list[Pack]:
     """Pad every array with zeros to the largest of its kind."""
     shapes = [np.max([leaf.shape for leaf in same], axis=0) for same in zip(*map(jax.tree.leaves, packs))]
     structure = jax.tree.structure(packs[0])
-    return [
-        structure.unflatten(
-            np.pad(leaf, [(0, extra) for extra in shape - leaf.shape])
-            for leaf, shape in zip(jax.tree.leaves(pack), shapes)
-        )
-        for pack in packs
-    ]
+    return [jax.tree.unflatten(structure, map(_padded, jax.tree.leaves(pack), shapes)) for pack in packs]
+
+
+def _padded(leaf: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return np.pad(leaf, [(0, extra) for extra in shape - leaf.shape])
 
 
 def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int]:
@@ -119,13 +112,9 @@ def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int]:
         return 0 if tower is None or stream is None else len(tower.blocks) * len(stream.tokens) * per_token
 
     logits = (
-        0
-        if study.metric.cancels
-        else (6 if study.kind == "kl" else 3) * len(pack.asked) * len(network.readout.weight)
+        0 if study.metric.cancels else (6 if study.kind == "kl" else 3) * len(pack.asked) * len(network.readout.weight)
     )
-    most = max(
-        logits, *(working(stream) for stream in (pack.live, pack.frozen, pack.encoder) if stream is not None)
-    )
+    most = max(logits, *(working(stream) for stream in (pack.live, pack.frozen, pack.encoder) if stream is not None))
     per_token = 2 * width + merged * (1 + (study.ablation in ("patch", "template")))
     total = kept(network.tower, pack.live, per_token) + kept(network.encoder, pack.encoder, per_token)
     total += kept(network.tower, pack.frozen, 2 * merged) + kept(network.tower, pack.encoder, merged)

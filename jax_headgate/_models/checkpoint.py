@@ -53,16 +53,14 @@ class Checkpoint:
             if revision is not None:
                 raise ValueError(f"{self.name} is a folder, which has no revision {revision!r}")
         elif self.folder.exists():
-            raise ValueError(
-                f"{self.name} is a file: the model must be a checkpoint's folder or a name on the hub"
-            )
+            raise ValueError(f"{self.name} is a file: the model must be a checkpoint's folder or a name on the hub")
         elif not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
             raise FileNotFoundError(f"there is no model folder {self.name}")
         else:
-            with self._hub() as hub, hub.utils.disable_progress_bars():
+            with self._hub() as hub:
                 patterns = ["config.json", INDEX, *TOKENIZER_FILES]
                 self.folder = Path(
-                    hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
+                    hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, tqdm_class=_no_bar())
                 )
             self.revision = self.folder.name
         if not (self.folder / "config.json").is_file():
@@ -98,7 +96,7 @@ class Checkpoint:
                 raise FileNotFoundError(
                     f"the model {self.name} is not a folder, and was not found on the hub or is private"
                 ) from error
-            if isinstance(error, OSError) and error.filename:
+            if not type(error).__module__.startswith(("huggingface_hub", "http")):
                 raise
             raise ConnectionError(
                 f"cannot download {self.name}, and it is not in the cache: no network connection to the hub "
@@ -120,11 +118,7 @@ class Checkpoint:
                 raise ValueError(f"{INDEX} names a file outside the checkpoint's folder: {name}")
             if not (self.folder / name).is_file():
                 if self.revision is None:
-                    raise (
-                        self._no_weights()
-                        if name == WEIGHTS
-                        else FileNotFoundError(f"{self.name} lacks {name}")
-                    )
+                    raise (self._no_weights() if name == WEIGHTS else FileNotFoundError(f"{self.name} lacks {name}"))
                 with self._hub() as hub:
                     hub.hf_hub_download(self.name, name, revision=self.revision)
         return [self.folder / name for name in names]
@@ -150,6 +144,17 @@ class Checkpoint:
         # Pages of an open file count as resident memory, so keeping it open would hold the weights twice.
         with _open(self.tensors[name].file) as handle:
             return handle.get_tensor(self.tensors[name].name)
+
+
+def _no_bar() -> Any:
+    """The hub would draw a bar for the small files on every load, even from its cache."""
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+    return NoBar
 
 
 def _open(file: Path) -> Any:

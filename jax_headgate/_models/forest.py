@@ -177,15 +177,11 @@ def view(
             earlier.append(seen[elsewhere])
         else:
             contexts: list[Any] = [span.context for span in block]
-            firsts = np.repeat(
-                [context[0] for context in contexts], [span.stop - span.start for span in block]
-            )
+            firsts = np.repeat([context[0] for context in contexts], [span.stop - span.start for span in block])
             mark[used] = encoder.table.low[firsts]
             earlier.append(np.unique(np.concatenate(contexts)))
     source = table if encoder is None else encoder.table
-    return View(
-        rows, depth, mark, None if encoder is not None else _keys(table, own), _keys(source, earlier), back
-    )
+    return View(rows, depth, mark, None if encoder is not None else _keys(table, own), _keys(source, earlier), back)
 
 
 def _keys(table: Table, blocks: list[np.ndarray]) -> Keys:

@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field that is part of the compiled program rather than an argument to it."""
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -52,13 +52,11 @@ def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
 class Linear:
     weight: Any
     bias: Any = None
-    input_axis: int = static(1)
+    input_axis: int = static(default=1)
     """Weights stay as the checkpoint stores them: transposing would double the time to load."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        product = jnp.tensordot(
-            x.astype(self.weight.dtype), self.weight, (-1, self.input_axis), precision="highest"
-        )
+        product = jnp.tensordot(x.astype(self.weight.dtype), self.weight, (-1, self.input_axis), precision="highest")
         return add_bias(product, self.bias)
 
 
@@ -77,7 +75,7 @@ class LayerNorm:
 class RMSNorm:
     scale: Any
     eps: float = static()
-    offset: float = static(0.0)
+    offset: float = static(default=0.0)
     """Added to the stored scale."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -128,8 +126,8 @@ class Embedding:
     positions: Any = None
     segments: Any = None
     norm: Any = None
-    scale: float = static(1.0)
-    first_position: int = static(0)
+    scale: float = static(default=1.0)
+    first_position: int = static(default=0)
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
         x = _rows(self.tokens, tokens) * self.scale
@@ -153,8 +151,8 @@ class Readout:
     weight: Any
     """`(outputs, width)`."""
     bias: Any = None
-    scale: float = static(1.0)
-    cap: float | None = static(None)
+    scale: float = static(default=1.0)
+    cap: float | None = static(default=None)
 
     def _features(self, x: jax.Array) -> jax.Array:
         for layer in self.before:
@@ -163,9 +161,7 @@ class Readout:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         features = self._features(x).astype(self.weight.dtype)
-        logits = jnp.tensordot(
-            features, self.weight, (-1, 1), precision="highest", preferred_element_type=jnp.float32
-        )
+        logits = jnp.tensordot(features, self.weight, (-1, 1), precision="highest", preferred_element_type=jnp.float32)
         return soft_cap(add_bias(logits, self.bias), self.cap)
 
     def pick(self, x: jax.Array, rows: jax.Array, outputs: jax.Array) -> jax.Array:

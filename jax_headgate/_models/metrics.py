@@ -35,9 +35,7 @@ class Metric:
     cancels: bool
     """Right and wrong answers are single tokens at one position, so the softmax's denominator cancels."""
 
-    def __call__(
-        self, readout: Readout, x: jax.Array, asked: Questions, baseline: Any = None
-    ) -> tuple[jax.Array]:
+    def __call__(self, readout: Readout, x: jax.Array, asked: Questions, baseline: Any = None) -> tuple[jax.Array]:
         if callable(self.kind):
             return (_custom(self.kind, readout(x[asked.first]), asked.example),)
         if self.kind == "kl":
@@ -71,7 +69,5 @@ def _custom(metric: Custom, logits: jax.Array, examples: jax.Array) -> jax.Array
     with jax.default_matmul_precision("highest"):
         values = jnp.asarray(jax.vmap(metric)(logits, examples))
     if values.ndim != 1:
-        raise ValueError(
-            f"metric(logits, index) must return one number, not an array of shape {values.shape[1:]}"
-        )
+        raise ValueError(f"metric(logits, index) must return one number, not an array of shape {values.shape[1:]}")
     return values.astype(jnp.float32)

@@ -49,15 +49,11 @@ class Origin:
             raise ValueError(f"dtype must be float32 or bfloat16, not {name}")
         read = self.checkpoint.read
         return Model(
-            materialise(
-                self.placeholders(), lambda tensor: read(tensor.name), jnp.dtype(name), shard, memory
-            ),
+            materialise(self.placeholders(), lambda tensor: read(tensor.name), jnp.dtype(name), shard, memory),
             self,
         )
 
-    def study(
-        self, rows: Sequence[Row], ablation: str, metric: str | Custom, bos: bool, verbatim: bool
-    ) -> Study:
+    def study(self, rows: Sequence[Row], ablation: str, metric: str | Custom, bos: bool, verbatim: bool) -> Study:
         check_rows(rows, ablation, metric)
         network = self.outline
         used = [replace(row, wrong_answers=()) for row in rows] if metric == "loss" else rows
@@ -67,9 +63,7 @@ class Origin:
             "model": self.checkpoint.name,
             "revision": self.checkpoint.revision,
             "ablation": ablation,
-            "metric": metric
-            if isinstance(metric, str)
-            else f"custom: {getattr(metric, '__name__', 'function')}",
+            "metric": metric if isinstance(metric, str) else f"custom: {getattr(metric, '__name__', 'function')}",
             "bos": bos,
             "verbatim": verbatim,
         }
@@ -90,9 +84,7 @@ class Origin:
 
     def show(self, sample: Sample) -> str:
         """How a sample was tokenised."""
-        parts = [
-            f"prompt {'... ' * (len(sample.prompt.tokens) > 32)}{self.pieces(sample.prompt.tokens[-32:])}"
-        ]
+        parts = [f"prompt {'... ' * (len(sample.prompt.tokens) > 32)}{self.pieces(sample.prompt.tokens[-32:])}"]
         labels = self.outline.labels
         for name, side in (("answer", sample.answers), ("wrong answer", sample.wrong_answers)):
             parts += [f"{name} {[labels[ids[0]]] if labels else self.pieces(ids)}" for ids in side]
@@ -118,9 +110,7 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self._origin.tokenizer.decode(tuple(map(int, ids)))
 
-    def __call__(
-        self, tokens: Any, mask: Any = None, *, segments: Any = None, decoder_tokens: Any = None
-    ) -> jax.Array:
+    def __call__(self, tokens: Any, mask: Any = None, *, segments: Any = None, decoder_tokens: Any = None) -> jax.Array:
         """Float32 logits for `(batch, time)` ids: `(batch, time, vocabulary)`, or `(batch, labels)`.
 
         `mask` is true on real tokens; padding may be on either side. BERT takes `segments` for sentence
@@ -128,9 +118,7 @@ class Model:
         """
         network, tokens = self._network, jnp.asarray(tokens)
         if tokens.ndim != 2 or not 0 < tokens.shape[1] <= network.context:
-            raise ValueError(
-                f"tokens must be (batch, time), with time from 1 to {network.context}, not {tokens.shape}"
-            )
+            raise ValueError(f"tokens must be (batch, time), with time from 1 to {network.context}, not {tokens.shape}")
         if (decoder_tokens is None) != (network.encoder is None):
             raise ValueError("decoder_tokens are needed by an encoder-decoder model, and by no other")
         if segments is not None and network.tower.embedding.segments is None:
@@ -138,9 +126,7 @@ class Model:
         mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
         segments = jnp.zeros_like(tokens) if segments is None else jnp.asarray(segments)
         if not mask.shape == segments.shape == tokens.shape:
-            raise ValueError(
-                f"mask {mask.shape} and segments {segments.shape} must be shaped as tokens {tokens.shape}"
-            )
+            raise ValueError(f"mask {mask.shape} and segments {segments.shape} must be shaped as tokens {tokens.shape}")
         return _forward(
             network, tokens, mask, segments, None if decoder_tokens is None else jnp.asarray(decoder_tokens)
         )

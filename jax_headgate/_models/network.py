@@ -24,7 +24,7 @@ class Block:
     bias: Any
     after: Any
     """`after(stream, projected attention)` is the next residual stream."""
-    cross: bool = static(False)
+    cross: bool = static(default=False)
     """Keys and values come from the encoder."""
 
 
@@ -36,9 +36,7 @@ class Tower:
     norm: Any = None
     """An encoder's last step, where a decoder follows."""
 
-    def __call__(
-        self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, context: Any = None
-    ) -> jax.Array:
+    def __call__(self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, context: Any = None) -> jax.Array:
         """`(batch, time, width)`. `context` is the encoder's output and its mask."""
         positions = jnp.maximum(jnp.cumsum(mask.astype(jnp.int32), axis=1) - 1, 0)
         distance = positions[:, :, None] - positions[:, None, :]
@@ -62,10 +60,10 @@ class Network:
     context: int = static()
     """The most tokens in a sequence."""
     encoder: Tower | None = None
-    labels: tuple[str, ...] = static(())
-    start_token: int | None = static(None)
+    labels: tuple[str, ...] = static(default=())
+    start_token: int | None = static(default=None)
     """The beginning-of-sequence token, or the decoder's first input."""
-    end_token: int | None = static(None)
+    end_token: int | None = static(default=None)
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -75,9 +73,7 @@ class Network:
     def layout(self) -> Layout:
         return Layout(tuple(block.layer for block in self.blocks))
 
-    def __call__(
-        self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, decoder_tokens: Any
-    ) -> jax.Array:
+    def __call__(self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, decoder_tokens: Any) -> jax.Array:
         if self.encoder is None:
             x = self.tower(tokens, mask, segments)
         else:

@@ -88,11 +88,7 @@ class Packer:
                 self._asked.setdefault(int(nodes[depth]), (nodes, depth))
             return nodes[start : start + len(outputs)], outputs
 
-        sides = [
-            [(path(answer), answer) for answer in side]
-            for side in (sample.answers, sample.wrong_answers)
-            if side
-        ]
+        sides = [[(path(answer), answer) for answer in side] for side in (sample.answers, sample.wrong_answers) if side]
         stem = path()
         terms = [[ask(nodes, answer, first_asked) for nodes, answer in side] for side in sides]
         self._terms.append(
@@ -147,9 +143,7 @@ class Packer:
         owners, owner = np.unique(example, return_inverse=True)
         samples = [study.samples[index] for index in owners]
         decoder = self.encoder is not None and forest is self.forest
-        start = np.array([study.longest - len(s.prompt.tokens) * (not decoder) for s in samples], np.int32)[
-            owner
-        ]
+        start = np.array([study.longest - len(s.prompt.tokens) * (not decoder) for s in samples], np.int32)[owner]
         group = np.array([study.templates.get(s.template, 0) for s in samples], np.int32)[owner]
         tokens, segments, other_tokens, other_segments = np.array(forest.content, np.int32)[mine].T
         return Stream(
@@ -161,9 +155,7 @@ class Packer:
             example,
             start + depth + 1,
             group + depth if study.templates else group,
-            np.bincount(np.concatenate(self._counted[forest]), minlength=len(forest))[mine].astype(
-                np.float32
-            ),
+            np.bincount(np.concatenate(self._counted[forest]), minlength=len(forest))[mine].astype(np.float32),
             view(forest, spans, size, table.row),
             view(forest, spans, size, table.row, self.encoder) if decoder else None,
         )
@@ -190,7 +182,5 @@ def for_means(study: Study) -> Study:
     """The study whose baseline gives the head outputs to average."""
     if study.ablation == "mean":
         return study
-    swapped = tuple(
-        replace(sample, prompt=sample.counterfactual or sample.prompt) for sample in study.samples
-    )
+    swapped = tuple(replace(sample, prompt=sample.counterfactual or sample.prompt) for sample in study.samples)
     return replace(study, samples=swapped, packs={})

@@ -15,7 +15,7 @@ from .layers import node, static
 class Rotary:
     frequencies: tuple[float, ...] = static()
     """One for each rotated pair. Dimensions past twice their number are left alone."""
-    magnitude: float = static(1.0)
+    magnitude: float = static(default=1.0)
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Rotate `(*tokens, head, dim)` by `(*tokens,)` positions."""
@@ -33,9 +33,7 @@ def rotary(dim: int, parameters: Mapping[str, Any], context: int) -> Rotary:
     older_name = left.pop("type", "default")
     kind, base = left.pop("rope_type", older_name), left.pop("rope_theta")
     if kind not in ("default", "dynamic", "linear", "llama3", "yarn"):
-        raise ValueError(
-            f"rope type {kind!r} is not implemented; default, dynamic, linear, llama3 and yarn are"
-        )
+        raise ValueError(f"rope type {kind!r} is not implemented; default, dynamic, linear, llama3 and yarn are")
     if kind != "default" and "factor" not in left:
         raise ValueError(f"the config's rope type {kind!r} has no factor")
     factor, trained = left.pop("factor", 1.0), left.pop("original_max_position_embeddings", context)
@@ -73,14 +71,8 @@ class RelativeBias:
         exact = per_side // 2
         # On the host, so that no device's logarithm can move a distance across a bucket's edge.
         near = np.arange(self.reach + 1, dtype=np.float32)
-        spread = (
-            np.log(np.maximum(near, 1) / exact)
-            / np.float32(math.log(self.reach / exact))
-            * (per_side - exact)
-        )
-        buckets = np.where(near < exact, near, np.minimum(exact + np.trunc(spread), per_side - 1)).astype(
-            np.int32
-        )
+        spread = np.log(np.maximum(near, 1) / exact) / np.float32(math.log(self.reach / exact)) * (per_side - exact)
+        buckets = np.where(near < exact, near, np.minimum(exact + np.trunc(spread), per_side - 1)).astype(np.int32)
         ahead = buckets[:0:-1] + per_side if self.two_sided else np.zeros(self.reach, np.int32)
         by_distance = self.table.astype(jnp.float32)[np.concatenate([ahead, buckets])]
         return by_distance[jnp.clip(distance, -self.reach, self.reach) + self.reach]

@@ -20,9 +20,7 @@ class Program:
 
     def __init__(self, network: Network, pack: Pack, narrow: bool = True) -> None:
         self.network, self.pack = network, pack
-        self.narrow = (
-            narrow and pack.encoder is None and len(pack.asked) < _WORTH_NARROWING * len(pack.live.tokens)
-        )
+        self.narrow = narrow and pack.encoder is None and len(pack.asked) < _WORTH_NARROWING * len(pack.live.tokens)
         self.given: dict[Key, Any] = {}
         self.steps: list[Stage | Site] = []
         self._rows = {block: row for row, block in enumerate(network.blocks)}
@@ -47,15 +45,11 @@ class Program:
             references = {block: self._mean(block, table) for block, table in zip(self.network.blocks, means)}
         baseline = [self._scored(self.forward(False, frozen)[0])] if study.kind == "kl" else []
         x = self._scored(self.forward(False, frozen, references)[0])
-        return self.add(
-            study.metric, self.give(self.network.readout), x, self.give(self.pack.questions), *baseline
-        )[0]
+        return self.add(study.metric, self.give(self.network.readout), x, self.give(self.pack.questions), *baseline)[0]
 
     def stream_of(self, block: Block) -> Stream:
         encoder = self.network.encoder
-        return (
-            self.pack.encoder if self.pack.encoder and encoder and block in encoder.blocks else self.pack.live
-        )
+        return self.pack.encoder if self.pack.encoder and encoder and block in encoder.blocks else self.pack.live
 
     def prefix(self, other: bool) -> dict[Block, Key]:
         """Each layer's keys and values for the frozen tokens, of the counterfactual if `other`."""
@@ -112,9 +106,7 @@ class Program:
         return values[self.pack.asked] if self._narrowed(block) else values
 
     def _embed(self, tower: Tower, stream: Stream, other: bool) -> Key:
-        tokens, segments = (
-            (stream.other_tokens, stream.other_segments) if other else (stream.tokens, stream.segments)
-        )
+        tokens, segments = (stream.other_tokens, stream.other_segments) if other else (stream.tokens, stream.segments)
         return self.add(steps.embed, *map(self.give, (tower.embedding, tokens, stream.depth, segments)))[0]
 
     def _project(self, block: Block, heads: Key) -> Key:
@@ -124,9 +116,7 @@ class Program:
         stream, result = self.stream_of(block), (len(self.steps), 0)
         example, position = self._per_token(block, stream.example), self._per_token(block, stream.place) - 1
         projection = self.give(block.projection)
-        self.steps.append(
-            Site(self._rows[block], heads, result, example, position, references.get(block), projection)
-        )
+        self.steps.append(Site(self._rows[block], heads, result, example, position, references.get(block), projection))
         return result
 
     def _feed(self, block: Block, x: Key, projected: Key, *asked: Key) -> Key:

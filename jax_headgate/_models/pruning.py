@@ -41,9 +41,7 @@ def prune(model: Model | ModelName, heads: HeadNames, folder: ModelName, *, full
 
 def check_destination(origin: Origin, folder: Path, empty: bool = True) -> None:
     if folder.exists() and folder.samefile(origin.checkpoint.folder):
-        raise ValueError(
-            f"{folder} is the source checkpoint, which is never overwritten: choose another folder"
-        )
+        raise ValueError(f"{folder} is the source checkpoint, which is never overwritten: choose another folder")
     if empty and folder.exists() and any(path.name != _STAGING for path in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty: choose another folder")
 
@@ -104,9 +102,7 @@ def _write(origin: Origin, kept: dict[str, list[int]], folder: Path, full_size: 
         placed.update(dict.fromkeys(content, file.name))
         size += sum(array.nbytes for array in content.values())
     if set(placed.values()) != {WEIGHTS}:
-        (folder / INDEX).write_text(
-            json.dumps({"metadata": {"total_size": size}, "weight_map": placed}, indent=2)
-        )
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": placed}, indent=2))
     for name in _COPIED:
         if (checkpoint.folder / name).is_file():
             shutil.copyfile(checkpoint.folder / name, folder / name)

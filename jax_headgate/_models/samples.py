@@ -37,13 +37,9 @@ class Sample:
 class Encoder:
     """Tokenises rows for one network."""
 
-    def __init__(
-        self, network: Network, tokenizer: Callable[[], Tokenizer], bos: bool, verbatim: bool
-    ) -> None:
+    def __init__(self, network: Network, tokenizer: Callable[[], Tokenizer], bos: bool, verbatim: bool) -> None:
         if bos and network.task != "causal":
-            raise ValueError(
-                "bos (--bos) is for decoder-only models: this one's tokenizer adds what it needs"
-            )
+            raise ValueError("bos (--bos) is for decoder-only models: this one's tokenizer adds what it needs")
         self.network, self.tokenizer, self.bos, self.verbatim = network, tokenizer, bos, verbatim
 
     def __call__(self, rows: Sequence[Row], answers: bool, counterfactuals: bool) -> list[Sample]:
@@ -75,21 +71,13 @@ class Encoder:
             for side in (row.answers, row.wrong_answers)
         )
         fed = max(map(len, right + wrong), default=1) - 1
-        self._check_length(
-            len(prompt.tokens) + fed if task == "causal" else fed, "the prompt and answer have"
-        )
-        asked_at = (
-            len(prompt.tokens) - 1 if task == "causal" else self._mask(prompt) if task == "masked" else 0
-        )
-        return Sample(
-            prompt, other, right, wrong, asked_at, row.template, task == "seq2seq" or not row.prompt
-        )
+        self._check_length(len(prompt.tokens) + fed if task == "causal" else fed, "the prompt and answer have")
+        asked_at = len(prompt.tokens) - 1 if task == "causal" else self._mask(prompt) if task == "masked" else 0
+        return Sample(prompt, other, right, wrong, asked_at, row.template, task == "seq2seq" or not row.prompt)
 
     def _check_length(self, length: int, subject: str, unit: str = "tokens", per_token: int = 1) -> None:
         if length > self.network.context * per_token:
-            raise ValueError(
-                f"{subject} {length} {unit}, beyond the context length of {self.network.context} tokens"
-            )
+            raise ValueError(f"{subject} {length} {unit}, beyond the context length of {self.network.context} tokens")
 
     def _trimmed(self, prompt: str) -> str:
         return prompt if self.verbatim or self.network.task != "causal" else join(prompt, "")[0]
@@ -99,9 +87,7 @@ class Encoder:
         if pair is not None and (network.task in ("causal", "seq2seq") or not isinstance(text, str)):
             raise ValueError("a sentence pair needs an encoder such as BERT, and prompts that are text")
         if not text and network.task != "causal":
-            raise ValueError(
-                "the prompt is empty; whole sentences can be compared only on a decoder-only model"
-            )
+            raise ValueError("the prompt is empty; whole sentences can be compared only on a decoder-only model")
         if isinstance(text, str):
             self._check_length(len(text) + len(pair or ""), "the prompt has", "characters", _LONGEST_TOKEN)
             tokens, segments = self.tokenizer().encode(self._trimmed(text), pair)
@@ -158,9 +144,7 @@ class Encoder:
         if not ids:
             raise ValueError(f"the answer {answer!r} has no tokens")
         if network.task in ("masked", "classifier") and len(ids) != 1:
-            raise ValueError(
-                f"the answer {answer!r} has {len(ids)} tokens, but this model predicts a single token"
-            )
+            raise ValueError(f"the answer {answer!r} has {len(ids)} tokens, but this model predicts a single token")
         if network.end_token is not None and ids[-1] != network.end_token:
             ids = (*ids, network.end_token)
         return _within(ids, network.readout.weight.shape[0])
@@ -172,19 +156,13 @@ class Encoder:
         if self.verbatim or self.network.task == "causal":
             return tokenizer.bare(answer)
         # RoBERTa's mask token swallows the space before it, which then belongs to the answer.
-        spaced = (
-            self.network.task == "masked"
-            and isinstance(prompt, str)
-            and re.search(r"\s(<mask>|\[MASK\])", prompt)
-        )
+        spaced = self.network.task == "masked" and isinstance(prompt, str) and re.search(r"\s(<mask>|\[MASK\])", prompt)
         return tokenizer.bare(" " * bool(spaced) + answer.strip())
 
 
 def _within(ids: Ids, size: int) -> Ids:
     if not 0 <= min(ids) <= max(ids) < size:
-        raise ValueError(
-            f"token id {max(ids) if max(ids) >= size else min(ids)} is not among the model's {size}"
-        )
+        raise ValueError(f"token id {max(ids) if max(ids) >= size else min(ids)} is not among the model's {size}")
     return ids
 
 
@@ -197,10 +175,6 @@ def _label(answer: str, labels: tuple[str, ...]) -> int:
     if len(named) == 1:
         return named[0]
     # Where labels are named by numbers, a number that is not one of them is a mistake, not an index.
-    if (
-        re.fullmatch(r"[0-9]+(\.0)?", text)
-        and float(text) < len(labels)
-        and not any(map(str.isdigit, labels))
-    ):
+    if re.fullmatch(r"[0-9]+(\.0)?", text) and float(text) < len(labels) and not any(map(str.isdigit, labels)):
         return int(float(text))
     raise ValueError(f"{answer!r} is not one of the model's labels: {', '.join(labels[:20])}")

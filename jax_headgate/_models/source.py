@@ -61,9 +61,7 @@ class PromptSource:
         """Run every sample once, and average each head's output: over all, or by template and position."""
         study, blocks = for_means(self.study), self.network.blocks
         n_groups = len(study.templates) * len(study.positions) or 1
-        totals: list[Any] = [
-            jnp.zeros((n_groups, *block.projection.shape[:2]), jnp.float32) for block in blocks
-        ]
+        totals: list[Any] = [jnp.zeros((n_groups, *block.projection.shape[:2]), jnp.float32) for block in blocks]
         counts = np.zeros((len(blocks), n_groups), np.float32)
         for packed in batches(self.network, study, scope):
             program = Program(self.network, packed.pack, narrow=False)
@@ -74,9 +72,7 @@ class PromptSource:
                 totals[row] = _accumulate(totals[row], values[heads[block]], stream.group, stream.count)
                 counts[row] += np.bincount(stream.group, stream.count, n_groups)
             jax.block_until_ready(totals)
-        return replace(
-            self, means=tuple(total / np.maximum(n, 1)[:, None, None] for total, n in zip(totals, counts))
-        )
+        return replace(self, means=tuple(total / np.maximum(n, 1)[:, None, None] for total, n in zip(totals, counts)))
 
 
 @partial(jax.jit, donate_argnums=0)

@@ -60,9 +60,7 @@ class Study:
     @cached_property
     def templates(self) -> dict[str | None, int]:
         """Each template's first row in a table of per-position means."""
-        names = (
-            dict.fromkeys(sample.template for sample in self.samples) if self.ablation == "template" else {}
-        )
+        names = dict.fromkeys(sample.template for sample in self.samples) if self.ablation == "template" else {}
         return {name: index * len(self.positions) for index, name in enumerate(names)}
 
 
@@ -99,13 +97,9 @@ def check_rows(rows: Sequence[Row], ablation: str, metric: str | Custom) -> None
             "which says whose counterfactuals to average",
         )
     if metric == "loss":
-        refuse_rows(
-            [(row.number, "loss needs one answer, not alternatives") for row in rows if len(row.answers) > 1]
-        )
+        refuse_rows([(row.number, "loss needs one answer, not alternatives") for row in rows if len(row.answers) > 1])
     if metric == "kl" or callable(metric):
-        refuse_rows(
-            [(row.number, "this metric needs a prompt to continue") for row in rows if not row.prompt]
-        )
+        refuse_rows([(row.number, "this metric needs a prompt to continue") for row in rows if not row.prompt])
 
 
 def check_samples(study: Study, rows: Sequence[Row]) -> None:
@@ -118,7 +112,5 @@ def check_samples(study: Study, rows: Sequence[Row]) -> None:
             problems.append((row.number, "the prompt has one token, so there is no next token to score"))
         if study.ablation == "template" and lengths.setdefault(sample.template, length) != length:
             first = lengths[sample.template]
-            problems.append(
-                (row.number, f"it has {length} tokens, but template {sample.template!r} has {first}")
-            )
+            problems.append((row.number, f"it has {length} tokens, but template {sample.template!r} has {first}"))
     refuse_rows(problems)

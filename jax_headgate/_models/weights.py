@@ -37,9 +37,7 @@ def check_tensors(network: Network, checkpoint: Checkpoint) -> None:
             raise ValueError(f"{stored.name} is {stored.dtype}: quantised checkpoints are not implemented")
     for name, stored in checkpoint.tensors.items():
         if name not in wanted and not _UNUSED.search(name):
-            raise ValueError(
-                f"{checkpoint.name} has a tensor that its config does not account for: {stored.name}"
-            )
+            raise ValueError(f"{checkpoint.name} has a tensor that its config does not account for: {stored.name}")
 
 
 def materialise(
@@ -77,9 +75,7 @@ def materialise(
         array = tensor.view(whole(tensor.name) if tensor.part else read(tensor))
         # Norms and biases are small, and act in float32.
         array = array.astype(dtype if array.ndim > 1 else np.float32, copy=False)
-        return jax.block_until_ready(
-            jax.device_put(array, mesh and _sharding(mesh, array.shape, tensor.shard_axis))
-        )
+        return jax.block_until_ready(jax.device_put(array, mesh and _sharding(mesh, array.shape, tensor.shard_axis)))
 
     try:
         return jax.tree.map(place, network)
@@ -89,7 +85,5 @@ def materialise(
 
 
 def _sharding(mesh: Mesh, shape: tuple[int, ...], preferred: int) -> NamedSharding:
-    axes = [
-        axis for axis in (preferred, *range(len(shape))) if len(shape) > 1 and shape[axis] % mesh.size == 0
-    ]
+    axes = [axis for axis in (preferred, *range(len(shape))) if len(shape) > 1 and shape[axis] % mesh.size == 0]
     return NamedSharding(mesh, PartitionSpec(*[None] * axes[0], "weights") if axes else PartitionSpec())

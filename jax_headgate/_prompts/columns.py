@@ -82,9 +82,7 @@ def check_mapping(columns: Mapping[str, str] | None) -> dict[str, str]:
     for name in columns or {}:
         if key(name) not in ours:
             raise ValueError(f"--columns maps {name!r}, which is not one of {', '.join(SPELLINGS)}")
-    return {
-        ours[key(name)]: "" if path is None else str(path).strip() for name, path in (columns or {}).items()
-    }
+    return {ours[key(name)]: "" if path is None else str(path).strip() for name, path in (columns or {}).items()}
 
 
 def is_header(names: Sequence[str], columns: Mapping[str, str]) -> int:
@@ -130,9 +128,7 @@ def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token
     for prefix in ("requested_rewrite.", "requested_rewrite.0.", ""):
         if has(f"{prefix}target_true.str") and has(f"{prefix}prompt"):
             if has("requested_rewrite.1"):
-                raise ValueError(
-                    "a case has several rewrites under 'requested_rewrite': give each its own row"
-                )
+                raise ValueError("a case has several rewrites under 'requested_rewrite': give each its own row")
             paths = {ours: prefix + path for ours, path in _COUNTERFACT.items()} | paths
             subject = f"{prefix}subject" if key(paths["prompt"]) == key(f"{prefix}prompt") else None
             break

@@ -46,9 +46,7 @@ def read_file(path: Path, columns: Mapping[str, str]) -> tuple[Records, Problems
         ) from None
     if not text.strip():
         raise ValueError("the file is empty")
-    if suffix in (".json", ".jsonl", ".ndjson") or (
-        suffix not in (".csv", ".tsv") and re.match(r"\s*[\[{]", text)
-    ):
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and re.match(r"\s*[\[{]", text)):
         return list(enumerate(_json(text), 1)), []
     return _table(text, columns)
 
@@ -59,19 +57,14 @@ def _table(text: str, columns: Mapping[str, str]) -> tuple[Records, Problems]:
     # The line that names most columns, since a title can be the word "Prompt".
     start = max(range(len(top)), key=lambda i: is_header(names[i], columns))
     if not is_header(names[start], columns):
-        raise missing_prompt(max(names, key=len), columns)
+        longest = max(names, key=len)
+        raise missing_prompt(longest, columns)
     # Only the header is sniffed: commas, apostrophes and leading spaces in prompts mislead the sniffer.
     # One column has no delimiter to find, and its commas are the prompts' own.
     try:
-        dialect = (
-            csv.Sniffer().sniff(top[start][:_SNIFFED], _DELIMITERS)
-            if len(names[start]) > 1
-            else csv.excel_tab
-        )
+        dialect = csv.Sniffer().sniff(top[start][:_SNIFFED], _DELIMITERS) if len(names[start]) > 1 else csv.excel_tab
     except csv.Error:
-        raise ValueError(
-            f"cannot tell what separates the columns of the header on line {start + 1}"
-        ) from None
+        raise ValueError(f"cannot tell what separates the columns of the header on line {start + 1}") from None
 
     def cells(skip_spaces: bool) -> Iterator[list[str]]:
         return _cells(text, start, dialect.delimiter, skip_spaces)
@@ -183,9 +176,7 @@ def unpack(value: Any) -> list[Any]:
         return [{name: part.get(label) for name, part in value.items()} for label in labels]
     if any(isinstance(value[name], str) for name in value if key(name) in ("prompt", "clean")):
         return [value]
-    tables = [
-        name for name, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)
-    ]
+    tables = [name for name, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
     if tables == ["requested_rewrite"]:
         return [value]
     if len(tables) == 1 or "prompts" in tables:

@@ -16,9 +16,7 @@ from .limits import MAX_LENGTH, MAX_ROWS, check_row_count
 from .rows import Row, Text, refuse_rows
 
 
-def read_prompts(
-    source: Any, *, columns: Mapping[str, str] | None = None, token_ids: bool = False
-) -> list[Row]:
+def read_prompts(source: Any, *, columns: Mapping[str, str] | None = None, token_ids: bool = False) -> list[Row]:
     """Read and check a prompt set.
 
     >>> records = [{"text": "The capital of France is", "answer": " Paris"}]
@@ -96,9 +94,7 @@ def _rows(numbered: Records, problems: Problems, columns: Mapping[str, str], cel
     first = parsed[0][1]
     for name, needed in (("wrong_answer", "answer"), ("counterfactual_pair", "pair")):
         if name in first and needed not in first:
-            raise ValueError(
-                f"there is a {name} but no {needed}: add it, or map it with --columns {needed}=NAME"
-            )
+            raise ValueError(f"there is a {name} but no {needed}: add it, or map it with --columns {needed}=NAME")
     return [
         Row(
             number=number,
@@ -115,9 +111,7 @@ def _parts(record: Mapping[Any, Any], layout: Plan, cells: "_Cells") -> tuple[di
     paths, causes = layout.paths, []
     parts: dict[str, Any] = {}
     if layout.sentences is not None and _is_empty(lookup(record, paths["prompt"])):
-        paths = {
-            name: path for name, path in {**paths, **layout.sentences}.items() if path and name != "prompt"
-        }
+        paths = {name: path for name, path in {**paths, **layout.sentences}.items() if path and name != "prompt"}
         parts["prompt"] = ""
     for name, path in paths.items():
         value = _plain(lookup(record, path))
@@ -149,9 +143,7 @@ class _Cells:
 
     def read(self, name: str, path: str, value: Any) -> Text | tuple[Text, ...]:
         if name not in ANSWERS:
-            return (
-                self.ids(value) if name in ("prompt", "counterfactual") and _is_ids(value) else _text(value)
-            )
+            return self.ids(value) if name in ("prompt", "counterfactual") and _is_ids(value) else _text(value)
         if key(path).endswith("idx") and isinstance(value, list):
             raise ValueError("must be one token id")
         alternatives = [value] if _is_ids(value) or not isinstance(value, list) else value

@@ -7,8 +7,7 @@ _SPACES = " \N{NO-BREAK SPACE}"
 
 # Thai, Lao, Tibetan, Burmese, Khmer, kana, Han and full-width forms. Korean is written with spaces.
 _UNSPACED_SCRIPT = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f"
-    "\U00020000-\U0003ffff]"
+    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31f0-\u31ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
 )
 # A straight quote that opens, or a hyphen or slash that is attached to a word.
 _OPEN_END = re.compile(r"""(?:^|[\s(\[{=])["'`]$|\w[-/_]$""")

@@ -60,9 +60,7 @@ class Tokenizer:
         for ids in (self.bare(answer), self.bare("\n" + answer)[skipped:]):
             if self.decode(before + ids) == self.decode(both):
                 return ids
-        raise ValueError(
-            f"{answer!r} cannot be tokenised apart from its prompt: end the prompt at a token's end"
-        )
+        raise ValueError(f"{answer!r} cannot be tokenised apart from its prompt: end the prompt at a token's end")
 
 
 def _word_pieces(vocabulary: Path, settings: dict[str, Any]) -> dict[str, Any]:

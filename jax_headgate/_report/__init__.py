@@ -1,6 +1,5 @@
 """Stored runs, and the page that goes with each."""
 
-from .atomic import write_atomically
 from .store import RUN_FILES, load_run, save_run
 
-__all__ = ["RUN_FILES", "load_run", "save_run", "write_atomically"]
+__all__ = ["RUN_FILES", "load_run", "save_run"]

@@ -6,12 +6,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Afterwards `path` holds either all of `data` or what it held before."""
-    path = Path(path)
-    replace_files(path.parent, {path.name: data})
-
-
 def replace_files(folder: Path, contents: Mapping[str, bytes], remove: Iterable[str] = ()) -> None:
     """Delete `remove`, then put `contents` in place in order. Nothing changes until all of it is on disk."""
     staged = {name: folder / f".{name}.{uuid.uuid4().hex[:8]}.tmp" for name in contents}

@@ -48,9 +48,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
     if scores.axes[0] == "set":
         source = base64.b64encode(picture).decode()
         figure = f'<img alt="Plot: {title}" src="data:image/png;base64,{source}">'
-    settings = [
-        (name, v if isinstance(v, str) else json.dumps(v, default=str)) for name, v in scores.settings.items()
-    ]
+    settings = [(name, v if isinstance(v, str) else json.dumps(v, default=str)) for name, v in scores.settings.items()]
     metric = [("metric", str(scores.settings["metric"]))] if scores.settings.get("metric") else []
     return f"""<!doctype html>
 <html lang="en">
@@ -200,7 +198,5 @@ def _colour(fraction: float) -> str:
 
 
 def _definitions(pairs: list[tuple[str, str]]) -> str:
-    items = "".join(
-        f"<dt>{escape(name)}</dt><dd>{escape(reading.clip(text, 20_000))}</dd>" for name, text in pairs
-    )
+    items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(reading.clip(text, 20_000))}</dd>" for name, text in pairs)
     return f"<dl>{items}</dl>" if items else ""

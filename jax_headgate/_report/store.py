@@ -84,9 +84,7 @@ def load_run(folder: str | os.PathLike[str]) -> Scores:
     path = folder / "scores.npz"
     archive = path.read_bytes() if path.is_file() else b""
     if _checksum(archive) != run.get("scores_sha256"):
-        raise ValueError(
-            f"the run in {folder} is damaged: scores.npz is missing, or is not the one in run.json"
-        )
+        raise ValueError(f"the run in {folder} is damaged: scores.npz is missing, or is not the one in run.json")
     with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
         arrays = {name: stored[name] for name in _ARRAYS}
         about = json.loads(stored["about"].tobytes())
@@ -106,10 +104,7 @@ def _refuse_other_run(folder: Path, archive: bytes) -> None:
 
 def _archive(scores: Scores) -> bytes:
     """All of `scores`. The same result gives the same bytes."""
-    about = {
-        name: getattr(scores, name)
-        for name in ("analysis", "axes", "examples", "labels", "settings", "details")
-    }
+    about = {name: getattr(scores, name) for name in ("analysis", "axes", "examples", "labels", "settings", "details")}
     about["layers"] = [dataclasses.asdict(layer) for layer in scores.layout.layers]
     text = json.dumps(_plain(about, strict=False)).encode()
     arrays: dict[str, Any] = {name: np.ascontiguousarray(getattr(scores, name)) for name in _ARRAYS}
@@ -126,9 +121,7 @@ def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
     run = {"format_version": FORMAT_VERSION, "analysis": scores.analysis, "baseline": scores.baseline}
     if scores.analysis == "ablate":
         run |= {"effect": scores.effect.squeeze(), "stderr": scores.stderr.squeeze(), "sets": scores.labels}
-    run |= {
-        name: scores.settings[name] for name in ("model", "revision", "devices") if name in scores.settings
-    }
+    run |= {name: scores.settings[name] for name in ("model", "revision", "devices") if name in scores.settings}
     run |= {"command": command, "settings": scores.settings, "scores_sha256": checksum}
     if warnings := reading.warnings(scores):
         run["warnings"] = warnings

@@ -56,9 +56,7 @@ def grids(scores: "Scores") -> list[Grid]:
         axis = "head (diagonal: its own effect; elsewhere: both, minus each alone)"
         return [Grid(flat[np.ix_(rows, rows)], names, names, "head", axis, _title(cut))]
     rows, cut = _largest(sizes, _MAX_ROWS, "sets")
-    return [
-        Grid(flat[rows, None], [clip(scores.labels[i], 40) for i in rows], ["effect"], "set", "", _title(cut))
-    ]
+    return [Grid(flat[rows, None], [clip(scores.labels[i], 40) for i in rows], ["effect"], "set", "", _title(cut))]
 
 
 def colour_limit(scores: "Scores") -> float:

@@ -56,9 +56,7 @@ def _heatmap(figure: Figure, scores: "Scores") -> None:
     widths = [len(grid.columns) for grid in panels]
     height = max(len(grid.rows) for grid in panels)
     across, down = min(0.36, 13 / sum(widths)), min(0.36 if height <= 16 else 0.22, 11 / height)
-    figure.set_size_inches(
-        max(7, across * sum(widths) + 1.6 + 0.6 * len(panels)), max(4, down * height + 2.4)
-    )
+    figure.set_size_inches(max(7, across * sum(widths) + 1.6 + 0.6 * len(panels)), max(4, down * height + 2.4))
     axes = figure.subplots(1, len(panels), squeeze=False, width_ratios=widths)[0]
 
     studied, finite, noise = reading.studied(scores), np.isfinite(scores.effect), reading.within_noise(scores)
@@ -140,9 +138,7 @@ def _bars(figure: Figure, scores: "Scores") -> None:
 
 def _circuit(ax: Axes, scores: "Scores") -> None:
     curve = scores.details["curve"]
-    _beside_random(
-        ax, curve["sizes"], curve["faithfulness"], curve["random"], "heads in learned order", "sets"
-    )
+    _beside_random(ax, curve["sizes"], curve["faithfulness"], curve["random"], "heads in learned order", "sets")
     ax.axhline(1, color=_MARK, linewidth=0.8, linestyle=":", label="the whole model")
     label = f"chosen: {len(scores.heads)} heads, faithfulness {scores.faithfulness:.2f}"
     ax.plot(len(scores.heads), scores.faithfulness, "*", color=_RED, markersize=14, label=label, gid="chosen")
@@ -153,9 +149,7 @@ def _circuit(ax: Axes, scores: "Scores") -> None:
 
 def _pruning(ax: Axes, scores: "Scores") -> None:
     curve = scores.details["curve"]
-    _beside_random(
-        ax, curve["fractions"], curve["metric"], curve["random"], "least important first", "removal"
-    )
+    _beside_random(ax, curve["fractions"], curve["metric"], curve["random"], "least important first", "removal")
     ax.axhline(scores.baseline, color=_MARK, linewidth=0.8, linestyle=":", label="the whole model")
     ax.xaxis.set_major_formatter(PercentFormatter(1))
     ax.set_xlabel("heads removed")
@@ -163,9 +157,7 @@ def _pruning(ax: Axes, scores: "Scores") -> None:
     ax.legend(frameon=False, fontsize=8)
 
 
-def _beside_random(
-    ax: Axes, x: list[float], y: list[float], random: list[list[float]], name: str, what: str
-) -> None:
+def _beside_random(ax: Axes, x: list[float], y: list[float], random: list[list[float]], name: str, what: str) -> None:
     ax.plot(x, np.array(y, float), "o-", color=_BLUE, markersize=4, label=name, gid="found")
     if len(random):
         draws = np.array(random, float)

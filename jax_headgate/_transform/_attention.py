@@ -127,9 +127,7 @@ def _origins(value: Value, axes: Sequence[int]) -> set[tuple[Value, int]]:
     past = history(value, start, lambda *_: True, limit=60)
     operands = {value}
     for known in past:
-        if known.node and (
-            known.node.name == "dot_general" or (known in operands and known.node.name in LAYOUTS)
-        ):
+        if known.node and (known.node.name == "dot_general" or (known in operands and known.node.name in LAYOUTS)):
             operands.update(known.node.inputs)
     return {
         (known, axis)

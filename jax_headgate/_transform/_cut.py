@@ -84,9 +84,17 @@ def straighten(program: Program, views: Sequence[View]) -> Any:
 
     def straight(*arrays: Any) -> jax.Array:
         [result] = evaluate(program.jaxpr, arrays, program.places, cut_here, unroll=True)
-        return jnp.array(result, jnp.float32, copy=True)
+        return jnp.array(replicated(result), jnp.float32, copy=True)
 
     return jax.make_jaxpr(straight)(*program.jaxpr.in_avals)
+
+
+def replicated(x: Any) -> Any:
+    """Explicit sharding allows no gather or scatter along a sharded axis."""
+    sharding = (jax.typeof(x) if isinstance(x, jax.core.Tracer) else x).sharding
+    if not jax.typeof(x).sharding.mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
 def cut(closed: Any, inputs: Collection[int], lean: bool) -> Cut:
@@ -138,9 +146,7 @@ def cut(closed: Any, inputs: Collection[int], lean: bool) -> Cut:
 
     def key(var: Any) -> int:
         if not isinstance(var.aval, jax.core.ShapedArray):
-            raise ValueError(
-                f"a mutable `{var.aval}` is used across attention layers; pass plain arrays instead"
-            )
+            raise ValueError(f"a mutable `{var.aval}` is used across attention layers; pass plain arrays instead")
         return keys.setdefault(var, len(keys))
 
     for group, gap in zip(groups, [None, None, *cuts, None], strict=True):

@@ -27,9 +27,7 @@ class _Same:
         return isinstance(other, _Same) and other.thing is self.thing
 
 
-def fingerprint(
-    inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any], order: int = 2
-) -> Hashable:
+def fingerprint(inputs: Sequence[Any], eqns: Sequence[Any], outputs: Sequence[Any], order: int = 2) -> Hashable:
     """`order` is the highest derivative for which custom rules are compared."""
     numbers: dict[Any, Hashable] = {var: number for number, var in enumerate(inputs)}
 

@@ -158,6 +158,4 @@ def _table(place: Place, by_layer: Sequence[jax.Array], what: str) -> jax.Array:
             )
     common = np.broadcast_shapes(*(array.shape for array in arrays))
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.stack([jnp.broadcast_to(array, common) for array in arrays]).reshape(
-            place.rows.shape + common
-        )
+        return jnp.stack([jnp.broadcast_to(array, common) for array in arrays]).reshape(place.rows.shape + common)

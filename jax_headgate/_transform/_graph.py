@@ -2,8 +2,9 @@
 
 import os
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -116,10 +117,9 @@ class _Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.bits = 0
+        self.consts: dict[Hashable, Value] = {}
 
-    def add(
-        self, name: str, inputs: Sequence[Value], out: Sequence[Any], frame: Frame, eqn: Any
-    ) -> list[Value]:
+    def add(self, name: str, inputs: Sequence[Value], out: Sequence[Any], frame: Frame, eqn: Any) -> list[Value]:
         """A node that reads `inputs` and has a result for each of the variables `out`."""
         bit = 0
         if name in ("dot_general", "conv_general_dilated", "kernel", MARK):
@@ -146,7 +146,7 @@ class _Builder:
         return node.name == "dot_general" and ranks[0] == (2, False) and ranks[1][0] > 2
 
     def walk(self, closed: Any, args: Sequence[Value], frame: Frame) -> list[Value]:
-        jaxpr, _ = _versions.opened(closed)
+        jaxpr, consts = _versions.opened(closed)
         env: dict[Any, Value] = {}
 
         def read(var: Any) -> Value:
@@ -157,7 +157,9 @@ class _Builder:
                 env[var] = value
                 value.names.append((frame, var))
 
-        write(jaxpr.constvars, [Value(_shape(var)) for var in jaxpr.constvars])
+        for var, const in zip_longest(jaxpr.constvars, consts):
+            identity = _versions.identity(var if const is None else const)
+            write([var], [self.consts.setdefault(identity, Value(_shape(var)))])
         write(jaxpr.invars, args)
         for index, eqn in enumerate(jaxpr.eqns):
             write(eqn.outvars, self.equation(eqn, [read(var) for var in eqn.invars], frame, index))
@@ -180,9 +182,7 @@ class _Builder:
         if name == "cond":
             # A branch for another platform may not even lower on this one.
             kind = "sealed" if params.get("branches_platforms") else "cond"
-            results = [
-                self.walk(body, args[1:], inside(kind, i)) for i, body in enumerate(params["branches"])
-            ]
+            results = [self.walk(body, args[1:], inside(kind, i)) for i, body in enumerate(params["branches"])]
             return [
                 self.add("merge", [*each, args[0]], [var], frame, eqn)[0]
                 for var, each in zip(eqn.outvars, zip(*results))
@@ -195,25 +195,19 @@ class _Builder:
             first = len(self.nodes)
             for i, body in enumerate(bodies):
                 kernel = inside("kernel", i)
-                self.walk(
-                    body, self.add("enter", args, _versions.opened(body)[0].invars, kernel, eqn), kernel
-                )
+                self.walk(body, self.add("enter", args, _versions.opened(body)[0].invars, kernel, eqn), kernel)
             # A kernel writes its results to references, so anything in it may reach them.
             written = [value for node in self.nodes[first:] for value in node.outputs]
             return self.add("kernel", [*args, *written], eqn.outvars, frame, eqn)
         return self.add(name, args, eqn.outvars, frame, eqn)
 
-    def loop(
-        self, eqn: Any, closed: Any, args: list[Value], n_consts: int, n_carry: int, frame: Frame
-    ) -> list[Value]:
+    def loop(self, eqn: Any, closed: Any, args: list[Value], n_consts: int, n_carry: int, frame: Frame) -> list[Value]:
         body, _ = _versions.opened(closed)
         inputs = list(args)
         for i in range(n_consts, len(args)):
             carried = i < n_consts + n_carry
             if not carried or body.outvars[i - n_consts] is not body.invars[i]:
-                [inputs[i]] = self.add(
-                    "carry" if carried else "step", [args[i]], [body.invars[i]], frame, eqn
-                )
+                [inputs[i]] = self.add("carry" if carried else "step", [args[i]], [body.invars[i]], frame, eqn)
                 inputs[i].loops |= {frame}
         outputs = []
         for i, (result, var) in enumerate(zip(self.walk(closed, inputs, frame), eqn.outvars)):

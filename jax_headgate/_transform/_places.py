@@ -110,9 +110,7 @@ def locate(closed: Any) -> tuple[tuple[Place, ...], Layout]:
             new = _detected(attention, projected)
             # The branches of a `cond` or `where` may each compute the heads that one projection reads.
             if found.setdefault(new.value, new).view != new.view:
-                raise _refusal(
-                    attention.node, "it meets other attention whose heads are laid out differently"
-                )
+                raise _refusal(attention.node, "it meets other attention whose heads are laid out differently")
             projections.update(projected.projections)
     if len(projections) < sum(len(each.weights) for each in found.values()):
         raise _refusal(next(iter(found.values())).node, "it shares a projection with other attention")
@@ -154,14 +152,10 @@ def _detected(attention: Attention, projected: Projected) -> _Found:
 
 def _marked(node: Node, projections: set[Node]) -> _Found:
     if node.frame.seal:
-        raise ValueError(
-            f"cannot use the mark at {node.source}: {sealed_in(node.frame.seal)}. Move it outside."
-        )
+        raise ValueError(f"cannot use the mark at {node.source}: {sealed_in(node.frame.seal)}. Move it outside.")
     source = node.inputs[0].node
     while source is not None and (source.name in LAYOUTS or source.name == "add"):
-        source = max(
-            source.inputs, key=lambda value: value.node.order if value.upstream and value.node else -1
-        ).node
+        source = max(source.inputs, key=lambda value: value.node.order if value.upstream and value.node else -1).node
     if source in projections:
         raise ValueError(
             f"the mark at {node.source} comes after the output projection, which has mixed the heads. "

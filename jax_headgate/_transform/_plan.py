@@ -14,6 +14,7 @@ from .._stages import Key, Site, Stage, run
 from ._cut import Cut, Gap, cut, straighten
 from ._places import View
 from ._program import Program, Skeleton, analyse
+from ._versions import identity
 
 NOWHERE = np.zeros((1, 1), np.int32)
 
@@ -69,9 +70,7 @@ class Plan:
         if size not in self._programs:
             program = self._trace(size)
             if program.layout != self.program.layout or len(program.places) != len(self.program.places):
-                raise ValueError(
-                    f"the function has other heads for {size} examples; leave out `example_args`"
-                )
+                raise ValueError(f"the function has other heads for {size} examples; leave out `example_args`")
             self._programs[size] = program
         views = []
         for place, first, axis in zip(self._programs[size].places, self.program.places, self.example_axes):
@@ -96,9 +95,7 @@ class Plan:
             self._sized[size, lean] = Sized(pieces, views, self._matched(pieces.consts))
         return self._sized[size, lean]
 
-    def given(
-        self, sized: Sized, arrays: Sequence[Any], consts: Sequence[Any], picked: Any
-    ) -> dict[Key, Any]:
+    def given(self, sized: Sized, arrays: Sequence[Any], consts: Sequence[Any], picked: Any) -> dict[Key, Any]:
         """The values that a pass over the examples `picked` starts from."""
         values = [self.pick(i, array, picked) for i, array in enumerate(arrays)]
         values += [consts[const] if isinstance(const, int) else const for const in sized.consts]
@@ -110,9 +107,7 @@ class Plan:
         sharding = jax.typeof(array).sharding
         if not sharding.mesh.explicit_axes:
             return array[picked]
-        return array.at[picked].get(
-            out_sharding=sharding if isinstance(array, jax.core.Tracer) else array.sharding
-        )
+        return array.at[picked].get(out_sharding=sharding if isinstance(array, jax.core.Tracer) else array.sharding)
 
     def run(
         self, sized: Sized, given: Mapping[Key, Any], gates: Callable[[Gap], Any] = lambda _: None
@@ -154,22 +149,20 @@ class Plan:
                 program = analyse(self.fn, shapes, self.arguments)
         except (TypeError, ValueError, IndexError) as error:
             if size is not None and size != self.n_examples:
-                error.add_note(
-                    f"The function was traced for {size} of the {self.n_examples} examples. {_ALL}"
-                )
+                error.add_note(f"The function was traced for {size} of the {self.n_examples} examples. {_ALL}")
             raise
         _check_metric(program, size)
         return program
 
     def _matched(self, consts: Sequence[Any]) -> tuple[Any, ...]:
         """Share closed-over weights between batch sizes. Masks and the like may belong to one size."""
-        known = {id(const): i for i, const in enumerate(self.consts)}
+        known = {identity(const): i for i, const in enumerate(self.consts)}
         if len(consts) == len(self.consts):
             candidates = [[i] for i in range(len(consts))]
         else:
             candidates = [list(range(len(self.consts)))] * len(consts)
         return tuple(
-            known[id(const)] if id(const) in known else self._twin(const, among)
+            known[identity(const)] if identity(const) in known else self._twin(const, among)
             for const, among in zip(consts, candidates)
         )
 

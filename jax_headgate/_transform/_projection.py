@@ -172,9 +172,7 @@ def _check_heads_are_features(attention: Attention, heads: Sequence[Factor]) -> 
 
     def counts_heads(part: Factor) -> bool:
         return any(
-            part[:2] == head[:2]
-            and head.stride <= part.stride
-            and part.stride * part.size <= head.stride * head.size
+            part[:2] == head[:2] and head.stride <= part.stride and part.stride * part.size <= head.stride * head.size
             for head in heads
         )
 
@@ -184,9 +182,7 @@ def _check_heads_are_features(attention: Attention, heads: Sequence[Factor]) -> 
         for tokens, weight in (both, both[::-1]) if both else ():
             if "depth" in roles(labels, weight.free.values()):
                 decided = True
-                if any(
-                    part.size > 1 and counts_heads(part) for part in factors(labels, tokens.free.values())
-                ):
+                if any(part.size > 1 and counts_heads(part) for part in factors(labels, tokens.free.values())):
                     raise Ungatable("the next product sums over positions, so it is no output projection")
     assert attention.labels is not None
     queries = [part for part in factors(attention.labels) if part.role == "query"]

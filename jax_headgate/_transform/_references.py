@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._cut import Gap
+from ._cut import Gap, replicated
 from ._gated import unclear
 from ._plan import Plan
 
@@ -16,9 +16,7 @@ _TOKENS_PER_BATCH = 2048
 
 def layer_places(plan: Plan) -> list[int]:
     """For each layer, the number of its place: the first, if branches share it."""
-    found = {
-        int(row): n for n, place in reversed(list(enumerate(plan.program.places))) for row in place.rows.flat
-    }
+    found = {int(row): n for n, place in reversed(list(enumerate(plan.program.places))) for row in place.rows.flat}
     return [found[row] for row in range(len(plan.program.layout))]
 
 
@@ -36,9 +34,7 @@ def layer_masks(plan: Plan, mask: Any) -> list[np.ndarray | None]:
         return [None] * len(layers)
     if isinstance(mask, Mapping):
         if set(mask) != set(stacks):
-            raise ValueError(
-                f"mask must name each of the stacks {stacks}, not {list(mask)}; None means no padding"
-            )
+            raise ValueError(f"mask must name each of the stacks {stacks}, not {list(mask)}; None means no padding")
         masks = [mask[layer.stack] for layer in layers]
     elif isinstance(mask, list | tuple) and any(each is None or np.ndim(each) == 2 for each in mask):
         if len(mask) != len(layers):
@@ -93,9 +89,7 @@ def positions(plan: Plan, masks: Sequence[np.ndarray | None]) -> tuple[list[np.n
     return indices, tuple(range(-longest, 0) if from_end else range(longest))
 
 
-def template_numbers(
-    plan: Plan, templates: Sequence[Hashable], masks: Sequence[np.ndarray | None]
-) -> np.ndarray:
+def template_numbers(plan: Plan, templates: Sequence[Hashable], masks: Sequence[np.ndarray | None]) -> np.ndarray:
     labels = np.asarray(templates).tolist() if isinstance(templates, np.ndarray | jax.Array) else templates
     if isinstance(labels, str) or len(labels) != plan.n_examples:
         raise ValueError(f"templates must hold one label for each of the {plan.n_examples} examples")
@@ -110,9 +104,7 @@ def template_numbers(
             )
     for number, place in enumerate(plan.program.places):
         if not follows_examples(plan, number):
-            raise ValueError(
-                f"cannot average by template: the batch axis at {place.source} is not the example axis"
-            )
+            raise ValueError(f"cannot average by template: the batch axis at {place.source} is not the example axis")
     return np.unique(leaders, return_inverse=True)[1].astype(np.int32)
 
 
@@ -124,9 +116,7 @@ def choose(*pairs: jax.Array) -> tuple[jax.Array]:
     return (heads,)
 
 
-def _recordings(
-    plan: Plan, arrays: Sequence[Any], consts: Sequence[Any]
-) -> Iterator[tuple[np.ndarray, list[Any]]]:
+def _recordings(plan: Plan, arrays: Sequence[Any], consts: Sequence[Any]) -> Iterator[tuple[np.ndarray, list[Any]]]:
     """Batches of examples, each with every layer's head outputs in float32."""
     for place in plan.program.places:
         if place.repeats:
@@ -146,9 +136,7 @@ def _recordings(
         yield picked, [choose(*each)[0].astype(jnp.float32) for each in pairs]
 
 
-def means(
-    plan: Plan, arrays: Sequence[Any], consts: Sequence[Any], masks: Sequence[np.ndarray | None]
-) -> list[Any]:
+def means(plan: Plan, arrays: Sequence[Any], consts: Sequence[Any], masks: Sequence[np.ndarray | None]) -> list[Any]:
     """Each layer's `(heads, dim)` mean over real tokens."""
     totals: list[Any] = [0.0] * len(masks)
     counts = [0] * len(masks)
@@ -161,9 +149,7 @@ def means(
     return [total / count for total, count in zip(totals, counts)]
 
 
-def template_means(
-    plan: Plan, arrays: Sequence[Any], consts: Sequence[Any], numbers: np.ndarray
-) -> list[Any]:
+def template_means(plan: Plan, arrays: Sequence[Any], consts: Sequence[Any], numbers: np.ndarray) -> list[Any]:
     """Each layer's `(templates, positions, heads, dim)` means."""
     counts = np.bincount(numbers).astype(np.float32)
     totals: list[Any] = [0.0] * len(plan.program.layout)
@@ -171,11 +157,3 @@ def template_means(
         for row, heads in enumerate(recorded):
             totals[row] += jax.ops.segment_sum(replicated(heads), numbers[picked], len(counts))
     return [total / counts[:, None, None, None] for total in totals]
-
-
-def replicated(x: Any) -> Any:
-    """Explicit sharding allows no gather or scatter along a sharded axis."""
-    sharding = (jax.typeof(x) if isinstance(x, jax.core.Tracer) else x).sharding
-    if not jax.typeof(x).sharding.mesh.explicit_axes:
-        return x
-    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.P()))

@@ -29,9 +29,7 @@ class Moment:
 Visit = Callable[[Place, jax.Array, Moment], jax.Array]
 
 
-def evaluate(
-    closed: Any, args: Sequence[Any], places: Sequence[Place], visit: Visit, unroll: bool
-) -> list[Any]:
+def evaluate(closed: Any, args: Sequence[Any], places: Sequence[Place], visit: Visit, unroll: bool) -> list[Any]:
     """Run a jaxpr, replacing the value of each place by what `visit` returns for it.
 
     With `unroll`, every visit happens outside all containers: scans become straight lines, and a `cond`
@@ -156,9 +154,7 @@ def _slice(x: Any, index: jax.Array) -> jax.Array:
     return lax.squeeze(lax.dynamic_slice(x, start, (1, *np.shape(x)[1:]), allow_negative_indices=False), [0])
 
 
-def _every_branch(
-    eqn: Any, branches: Sequence[Callable[..., list[Any]]], args: list[Any], moment: Moment
-) -> list[Any]:
+def _every_branch(eqn: Any, branches: Sequence[Callable[..., list[Any]]], args: list[Any], moment: Moment) -> list[Any]:
     if eqn.effects:
         raise ValueError(
             "a `cond` holds both attention and a side effect, such as a print. Recording or sweeping runs "
@@ -170,12 +166,8 @@ def _every_branch(
         taken = index == number
         # A NaN in a branch that is not taken must not reach the gradient.
         guarded = [
-            lax.select(taken, x, lax.stop_gradient(x))
-            if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-            else x
+            lax.select(taken, x, lax.stop_gradient(x)) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else x
             for x in operands
         ]
-        results.append(
-            branch(guarded, replace(moment, taken=taken if moment.taken is None else taken & moment.taken))
-        )
+        results.append(branch(guarded, replace(moment, taken=taken if moment.taken is None else taken & moment.taken)))
     return [lax.select_n(index, *each) for each in zip(*results)]

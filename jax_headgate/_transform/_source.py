@@ -76,9 +76,7 @@ class Traced:
             return [self._chain(np.arange(plan.n_examples), plan.n_examples, scope)]
         wanted = np.array(scope.examples, int)
         size = self._batch_size(scope)
-        return [
-            self._chain(wanted[start : start + size], size, scope) for start in range(0, len(wanted), size)
-        ]
+        return [self._chain(wanted[start : start + size], size, scope) for start in range(0, len(wanted), size)]
 
     def _batch_size(self, scope: Scope) -> int:
         """One size for all batches, so that they share their programs; as even as fits."""
@@ -160,9 +158,7 @@ def _in_order(steps: Sequence[Stage | Site], given: Mapping[Key, Any]) -> list[S
     return list(ordered)
 
 
-def _counterfactual_pass(
-    sized: Sized, changed: Mapping[int, Any], plan: Plan
-) -> tuple[list[Stage], dict[Gap, Key]]:
+def _counterfactual_pass(sized: Sized, changed: Mapping[int, Any], plan: Plan) -> tuple[list[Stage], dict[Gap, Key]]:
     """The model's own stages on the counterfactual, with no sites between, and the heads that they give."""
     gaps = [step for step in sized.cut.steps if isinstance(step, Gap)]
     names: dict[Key, Key] = {number: ("other", number) for number in changed}
@@ -251,14 +247,10 @@ def _changed(counterfactual: Any, arrays: Sequence[Any], arguments: Skeleton) ->
     """The counterfactual's arrays, except those that it shares with the arguments."""
     args = arguments.fill(arrays)[0]
     if not isinstance(counterfactual, tuple | list) or len(counterfactual) != len(args):
-        raise ValueError(
-            f"counterfactual must be a tuple of {len(args)} arguments, like those of the function"
-        )
+        raise ValueError(f"counterfactual must be a tuple of {len(args)} arguments, like those of the function")
     others, skeleton = split((tuple(counterfactual), {}))
     if not skeleton.matches(arguments):
-        raise ValueError(
-            "counterfactual must have the structure of the arguments, and differ only in its arrays"
-        )
+        raise ValueError("counterfactual must have the structure of the arguments, and differ only in its arrays")
     owners = [i for i, arg in enumerate(args) for _ in split(arg)[0]]
     changed = {i: jnp.asarray(other) for i, other in enumerate(others) if other is not arrays[i]}
     for i, other in changed.items():

@@ -81,17 +81,14 @@ def check_examples_are_independent(plan: Plan, arrays: Sequence[Any], consts: Se
     sized = plan.sized(size)
     batches = np.arange(size), np.append(np.arange(1, size), plan.n_examples - 1)
     one, other = (
-        np.asarray(plan.run(sized, plan.given(sized, arrays, consts, batch))[sized.cut.output])
-        for batch in batches
+        np.asarray(plan.run(sized, plan.given(sized, arrays, consts, batch))[sized.cut.output]) for batch in batches
     )
     coarse = any(
         jnp.issubdtype(place.var.aval.dtype, jnp.floating) and place.var.aval.dtype.itemsize < 4
         for place in plan.program.places
     )
     scale = np.abs(one[np.isfinite(one)]).max(initial=0)
-    close = np.isclose(
-        one[1:], other[:-1], rtol=0, atol=(2e-2 if coarse else 1e-4) * scale + 1e-6, equal_nan=True
-    )
+    close = np.isclose(one[1:], other[:-1], rtol=0, atol=(2e-2 if coarse else 1e-4) * scale + 1e-6, equal_nan=True)
     if not close.all():
         i = int(np.argmin(close))
         raise ValueError(

@@ -1,8 +1,9 @@
 """All that depends on the version of JAX, or on how it spells an equation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import core, source_info_util
 
 CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
@@ -23,6 +24,13 @@ def bodies(eqn: Any) -> Iterator[Any]:
     """The jaxprs among an equation's parameters."""
     for param in eqn.params.values():
         yield from filter(is_jaxpr, param if isinstance(param, tuple | list) else (param,))
+
+
+def identity(const: Any) -> Hashable:
+    """Equal for constants that are the same array. JAX may wrap a NumPy array anew at each use."""
+    if isinstance(const, np.ndarray):
+        return const.ctypes.data, const.shape, const.strides, const.dtype
+    return id(const)
 
 
 def scan_split(eqn: Any) -> tuple[int, int]:

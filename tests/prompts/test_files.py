@@ -171,9 +171,7 @@ def test_whatever_a_json_writer_saves_is_read_back(read, table, lines, ensure_as
     assert [(row.prompt, *row.answers, row.counterfactual) for row in rows] == table
 
 
-KEYS = st.sampled_from(
-    ["prompt", "answer", "prompts", "requested_rewrite", "sentence_good", "columns", "data", "0"]
-)
+KEYS = st.sampled_from(["prompt", "answer", "prompts", "requested_rewrite", "sentence_good", "columns", "data", "0"])
 JUNK = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 1) | st.floats() | CELL,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -13,9 +13,7 @@ def read(tmp_path):
     def read(data, **options):
         path = tmp_path / ("p.csv" if isinstance(data, str) else "p.json")
         path.write_text(data if isinstance(data, str) else json.dumps(data), encoding="utf-8")
-        return [
-            (r.prompt, r.answers, r.wrong_answers, r.counterfactual) for r in read_prompts(path, **options)
-        ]
+        return [(r.prompt, r.answers, r.wrong_answers, r.counterfactual) for r in read_prompts(path, **options)]
 
     return read
 
@@ -41,9 +39,7 @@ def test_eap_ig_token_ids_are_used_only_when_asked_for(read):
 def test_eap_ig_is_read_without_its_token_ids_when_the_answer_is_mapped(read):
     assert read(EAP_IG, columns={"answer": "label"}) == [("a to", ("Mary",), (), "b to")]
     assert read(EAP_IG, columns={"answer": ""}) == [("a to", (), (), "b to")]
-    assert read(EAP_IG, columns={"prompt": "corrupted", "counterfactual": "clean"}) == [
-        ("b to", (), (), "a to")
-    ]
+    assert read(EAP_IG, columns={"prompt": "corrupted", "counterfactual": "clean"}) == [("b to", (), (), "a to")]
 
 
 def test_blimp_uses_its_prefix_where_there_is_one_and_whole_sentences_elsewhere(read):
@@ -81,9 +77,7 @@ def test_columns_map_any_other_layout(read):
         read(nested, columns={"text": "prompt"})
 
 
-@pytest.mark.parametrize(
-    "name", ["wrong_anwser", "wrong", "Incorrect answer", "distractor", "wrong_answer_1"]
-)
+@pytest.mark.parametrize("name", ["wrong_anwser", "wrong", "Incorrect answer", "distractor", "wrong_answer_1"])
 def test_a_near_miss_is_never_dropped_silently(read, name):
     data = f"prompt,answer,{name}\na,b,c\n"
     with pytest.raises(ValueError, match=f"'{name}' looks like 'wrong_answer'"):
@@ -113,9 +107,7 @@ def test_all_bad_rows_are_reported_together(read):
 
 def test_thousands_of_bad_rows_make_one_short_line():
     refuse_rows([])
-    with pytest.raises(
-        ValueError, match=r"^5,000 bad rows: row 1: cause 1 here; .* and 4,982 more$"
-    ) as error:
+    with pytest.raises(ValueError, match=r"^5,000 bad rows: row 1: cause 1 here; .* and 4,982 more$") as error:
         refuse_rows([(i, f"cause {i}\nhere") for i in range(1, 5001)])
     assert len(str(error.value)) < 400
 

@@ -121,9 +121,7 @@ def test_every_analysis_fits_a_phone_and_needs_no_network(show, browser, make):
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert len(find("#effects tbody tr")) == len(scores.entries())
     assert find("#affected .prompt") and find(".heatmap [data-row]")
-    assert [image.get_property("naturalWidth") > 0 for image in find("img")] == [True] * (
-        scores.axes == ("set",)
-    )
+    assert [image.get_property("naturalWidth") > 0 for image in find("img")] == [True] * (scores.axes == ("set",))
 
 
 def test_a_circuit_shows_its_heads_and_the_rows_of_held_out_prompts(show):

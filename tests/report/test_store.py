@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from report import samples
 
-from jax_headgate._report import load_run, save_run, write_atomically
+from jax_headgate._report import load_run, save_run
 
 COMMON = {"heads.csv", "report.html", "run.json", "scores.npz"}
 
@@ -151,15 +151,7 @@ def test_a_full_disk_leaves_the_old_run_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match=r"No space left.*report\.html'"):
         save_run(samples.circuit(), tmp_path, overwrite=True)
-    with pytest.raises(OSError, match="No space left"):
-        write_atomically(tmp_path / "heads.csv", b"new")
     assert contents(tmp_path) == before
-
-
-def test_write_atomically_replaces_a_file(tmp_path):
-    for data in (b"old", b"new"):
-        write_atomically(str(tmp_path / "file"), data)
-    assert contents(tmp_path) == {"file": b"new"}
 
 
 @pytest.mark.parametrize(

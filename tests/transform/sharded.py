@@ -25,9 +25,7 @@ def expected(gates, references):
 
 def check(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind))
-    weights = {
-        name: jax.device_put(w, NamedSharding(mesh, SPECS[name])) for name, w in toys.stacked(WEIGHTS).items()
-    }
+    weights = {name: jax.device_put(w, NamedSharding(mesh, SPECS[name])) for name, w in toys.stacked(WEIGHTS).items()}
     x, other = jax.device_put((X, OTHER), NamedSharding(mesh, P("data")))
     output = {"out_sharding": P("data")} if kind == AxisType.Explicit else {}
 

@@ -66,14 +66,9 @@ CONTAINERS = {
     "fori_loop": lambda weights, x: lax.fori_loop(0, 4, lambda i, x: block(at(stack(weights), i), x), x),
     "remat": lambda weights, x: model(weights, x, jax.checkpoint(block)),
     "shared jit": lambda weights, x: jax.jit(model, static_argnums=2)(weights, x, jax.jit(block)),
-    "jitted core": lambda weights, x: model(
-        weights, x, lambda w, x: jax.jit(finish)(w, x, jax.jit(attend)(w, x))
-    ),
+    "jitted core": lambda weights, x: model(weights, x, lambda w, x: jax.jit(finish)(w, x, jax.jit(attend)(w, x))),
     "cond around the core": lambda weights, x: model(weights, x, cond_around_the_core),
-} | {
-    f.__name__: f
-    for f in (nested_scans, scan_of_pairs, scan_between_layers, scan_with_outputs, scan_over_a_cond)
-}
+} | {f.__name__: f for f in (nested_scans, scan_of_pairs, scan_between_layers, scan_with_outputs, scan_over_a_cond)}
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -100,9 +95,7 @@ def test_scan_and_remat_survive_gating():
     jaxpr = jax.make_jaxpr(gated(fn))(np.ones((4, 3)), stacked(WEIGHTS), X)
     [scan] = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "scan"]
     assert "prevent_cse" in str(scan)
-    assert str(jaxpr).count("dot_general") == str(jax.make_jaxpr(fn)(stacked(WEIGHTS), X)).count(
-        "dot_general"
-    )
+    assert str(jaxpr).count("dot_general") == str(jax.make_jaxpr(fn)(stacked(WEIGHTS), X)).count("dot_general")
 
 
 @pytest.mark.parametrize("flag", [True, False])
@@ -118,9 +111,7 @@ def repeated_by_scan(weights, x):
 
 
 def repeated_by_while(weights, x):
-    return lax.while_loop(
-        lambda c: c[0] < 3, lambda c: (c[0] + 1, block(c[2][0], c[1]), c[2]), (0, x, weights)
-    )[1]
+    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, block(c[2][0], c[1]), c[2]), (0, x, weights))[1]
 
 
 def mapped_over_examples(weights, x):
@@ -138,9 +129,7 @@ def test_a_loop_over_the_same_weights_shares_one_row(fn):
 
 def test_a_while_loop_over_stacked_layers_is_refused():
     def fn(weights, x):
-        return lax.while_loop(
-            lambda c: c[0] < 4, lambda c: (c[0] + 1, block(at(weights, c[0]), c[1])), (0, x)
-        )[1]
+        return lax.while_loop(lambda c: c[0] < 4, lambda c: (c[0] + 1, block(at(weights, c[0]), c[1])), (0, x))[1]
 
     with pytest.raises(ValueError, match=r"toys\.py:\d+ is in a `while_loop`.*lax\.scan"):
         find_heads(fn, stacked(WEIGHTS), X)

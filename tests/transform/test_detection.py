@@ -118,9 +118,7 @@ UNUSUAL = {
 } | {f.__name__: f for f in (normalised_late, additive, by_distance, linear, rotary, with_dropout, with_norm)}
 
 
-@pytest.mark.parametrize(
-    "attention", [*COMMON, *UNUSUAL.values()], ids=[*(f.__name__ for f in COMMON), *UNUSUAL]
-)
+@pytest.mark.parametrize("attention", [*COMMON, *UNUSUAL.values()], ids=[*(f.__name__ for f in COMMON), *UNUSUAL])
 def test_each_spelling_is_gated_and_recorded(attention):
     fn = with_heads(attention)
     assert_gates_scale_rows(fn, WEIGHTS, X)

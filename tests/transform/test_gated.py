@@ -17,9 +17,7 @@ FORMS = {"loop": (model, WEIGHTS), "scan": (toys.scanned, toys.stacked(WEIGHTS))
 
 @pytest.mark.parametrize("reference", [None, [normal(1, 3, 2)] * 2])
 def test_gates_of_one_change_no_bit(reference):
-    chex.assert_trees_all_equal(
-        gated(model, reference=reference)(np.ones((2, 3)), WEIGHTS, X), model(WEIGHTS, X)
-    )
+    chex.assert_trees_all_equal(gated(model, reference=reference)(np.ones((2, 3)), WEIGHTS, X), model(WEIGHTS, X))
 
 
 @pytest.mark.parametrize("form", FORMS)

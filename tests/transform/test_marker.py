@@ -56,9 +56,7 @@ def head_loop(w, x):
 
 
 def head_map(w, x):
-    return jnp.moveaxis(
-        jax.lax.map(lambda each: one_head(*each), [jnp.moveaxis(y, 2, 0) for y in qkv(w, x)]), 0, 2
-    )
+    return jnp.moveaxis(jax.lax.map(lambda each: one_head(*each), [jnp.moveaxis(y, 2, 0) for y in qkv(w, x)]), 0, 2)
 
 
 def pallas_kernel(w, x):

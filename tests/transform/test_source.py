@@ -82,9 +82,7 @@ def test_the_engine_sweeps_a_traced_function(example_args):
 
 def test_a_self_patch_changes_no_bit():
     source = trace(metric, (WEIGHTS, X), ablation="patch", counterfactual=(WEIGHTS, X.copy()))
-    np.testing.assert_array_equal(
-        results(source, np.zeros((3, 3, 1, 1))), results(source, np.ones((3, 3, 1, 1)))
-    )
+    np.testing.assert_array_equal(results(source, np.zeros((3, 3, 1, 1))), results(source, np.ones((3, 3, 1, 1))))
     [chain] = source.chains(EVERYTHING)
     fed = set()
     for step in chain.steps:
@@ -184,9 +182,7 @@ def test_different_computations_never_share_a_program(variants):
 
     source, gates = trace(fn, (X,)), some_gates(3, 2, 1, 1)
     assert len(programs(source)) == 4
-    assert_close(
-        jax.value_and_grad(lambda g: results(source, g).sum())(gates), jax.value_and_grad(by_scaling)(gates)
-    )
+    assert_close(jax.value_and_grad(lambda g: results(source, g).sum())(gates), jax.value_and_grad(by_scaling)(gates))
 
 
 def test_weights_are_leaves_and_stages_hold_none():
@@ -207,9 +203,7 @@ def test_short_of_memory_no_copy_of_stacked_weights_is_kept():
     for chain in roomy, tight:
         values = run(chain.steps, chain.given)
         assert_close(values[chain.output], scanned_metric(weights, normal(0, 1, 2, 64)))
-        assert (
-            sum(value.nbytes for key, value in values.items() if key not in chain.given) <= chain.kept_bytes
-        )
+        assert sum(value.nbytes for key, value in values.items() if key not in chain.given) <= chain.kept_bytes
 
 
 def test_batches_fit_the_memory_and_hold_only_the_wanted_examples():
@@ -227,16 +221,15 @@ def test_batches_fit_the_memory_and_hold_only_the_wanted_examples():
 def test_integers_and_keys_cross_stages():
     def fn(weights, x, key):
         for w in weights:
-            key, now = jax.random.split(jax.random.fold_in(key, (x.sum() > 1e9).astype(int)))
-            x = block(w, x) * jax.random.uniform(now, x.shape)
+            sign = (x[0, 0, 0] > 1e9).astype(jnp.uint32)
+            key = jax.random.wrap_key_data(jax.random.key_data(key) + sign + 1)
+            x = block(w, x) / jax.random.key_data(key)[1].astype(jnp.float32)
         return score(x)
 
     key, gates = jax.random.key(0), GATES[:, :, :1, :1]
     source = trace(fn, (WEIGHTS, X, key))
     actual = jax.vmap(jax.grad(lambda g: results(source, g).sum()))(gates[None])[0]
-    assert_close(
-        actual, jax.jit(jax.grad(lambda g: fn(toys.scaled(WEIGHTS, g[..., 0, 0]), X, key).sum()))(gates)
-    )
+    assert_close(actual, jax.jit(jax.grad(lambda g: fn(toys.scaled(WEIGHTS, g[..., 0, 0]), X, key).sum()))(gates))
 
 
 def test_a_patch_comes_from_the_branch_that_the_counterfactual_takes():
@@ -252,15 +245,11 @@ def test_a_patch_comes_from_the_branch_that_the_counterfactual_takes():
 def test_a_branch_not_taken_puts_no_nan_in_the_gradient():
     def fn(x):
         x = block(WEIGHTS[0], x)
-        return score(
-            lax.cond(x.size + x[0, 0, 0] > 0, lambda: x, lambda: block(WEIGHTS[1], jnp.sqrt(-jnp.abs(x))))
-        )
+        return score(lax.cond(x.size + x[0, 0, 0] > 0, lambda: x, lambda: block(WEIGHTS[1], jnp.sqrt(-jnp.abs(x)))))
 
     source = trace(fn, (X,))
     gradient = jax.grad(lambda g: results(source, g).sum())(jnp.ones((2, 3, 1, 1)))
-    assert_close(
-        gradient[0, :, 0, 0], jax.grad(lambda g: metric(toys.scaled(WEIGHTS[:1], [g]), X).sum())(jnp.ones(3))
-    )
+    assert_close(gradient[0, :, 0, 0], jax.grad(lambda g: metric(toys.scaled(WEIGHTS[:1], [g]), X).sum())(jnp.ones(3)))
     np.testing.assert_array_equal(gradient[1], 0)
 
 
@@ -312,9 +301,7 @@ def test_a_layer_that_a_loop_repeats_can_be_patched_but_has_no_mean():
 
 def test_a_function_can_be_traced_inside_jit():
     gates = GATES[:, :, :1]
-    actual = jax.jit(lambda w: results(trace(metric, (w, X), ablation="mean", example_args=[1]), gates))(
-        WEIGHTS
-    )
+    actual = jax.jit(lambda w: results(trace(metric, (w, X), ablation="mean", example_args=[1]), gates))(WEIGHTS)
     assert_close(actual, expected(gates, [h.mean((0, 1)) for h in toys.heads_by_hand(WEIGHTS, X)]))
 
 

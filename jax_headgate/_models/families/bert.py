@@ -20,9 +20,7 @@ class PostNorm:
         return self.second(x + self.mlp(x))
 
 
-def classifier(
-    b: Blueprint, tower: Tower, context: int, pooler: str, activation: str, output: str
-) -> Network:
+def classifier(b: Blueprint, tower: Tower, context: int, pooler: str, activation: str, output: str) -> Network:
     """A dense layer on the first token, then a logit for each label."""
     b.require("problem_type", "single_label_classification")
     names = b.get("id2label", None) or {str(i): f"LABEL_{i}" for i in range(b.get("num_labels", 2))}
@@ -35,9 +33,7 @@ def classifier(
     return Network("classifier", tower, readout, context, labels=labels)
 
 
-def masked(
-    b: Blueprint, tower: Tower, context: int, before: tuple[Any, ...], decoder: str, bias: str
-) -> Network:
+def masked(b: Blueprint, tower: Tower, context: int, before: tuple[Any, ...], decoder: str, bias: str) -> Network:
     tokens = tower.embedding.tokens
     weight = b.maybe_tied(f"{decoder}.weight", tokens, True)
     own_bias = b.maybe_tied(f"{decoder}.bias", Tensor(bias, tokens.shape[:1]), True)
@@ -77,19 +73,14 @@ def _tower(b: Blueprint, first_position: int) -> tuple[Tower, int, int, float]:
 
 def bert(b: Blueprint) -> Network:
     tower, context, width, eps = _tower(b, 0)
-    if (
-        b.architecture("ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
-        == "ForSequenceClassification"
-    ):
+    if b.architecture("ForMaskedLM", "ForPreTraining", "ForSequenceClassification") == "ForSequenceClassification":
         return classifier(b, tower, context, "pooler.dense", "tanh", "classifier")
     at = "cls.predictions"
     dense, norm = (
         b.linear(f"{at}.transform.dense", width, width),
         b.layer_norm(f"{at}.transform.LayerNorm", width, eps),
     )
-    return masked(
-        b, tower, context, (dense, b.activation("hidden_act", "gelu"), norm), f"{at}.decoder", f"{at}.bias"
-    )
+    return masked(b, tower, context, (dense, b.activation("hidden_act", "gelu"), norm), f"{at}.decoder", f"{at}.bias")
 
 
 def roberta(b: Blueprint) -> Network:

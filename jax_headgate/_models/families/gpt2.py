@@ -17,9 +17,7 @@ def gpt2(b: Blueprint) -> Network:
 
     def block(i: int) -> Block:
         at = f"h.{i}"
-        mlp = MLP(
-            b.linear(f"{at}.mlp.c_fc", width, hidden), activation, b.linear(f"{at}.mlp.c_proj", hidden, width)
-        )
+        mlp = MLP(b.linear(f"{at}.mlp.c_fc", width, hidden), activation, b.linear(f"{at}.mlp.c_proj", hidden, width))
         fused = f"{at}.attn.c_attn"
         return b.block(
             b.layer(i, n_heads, width // n_heads),

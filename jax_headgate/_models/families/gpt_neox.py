@@ -57,7 +57,5 @@ def gpt_neox(b: Blueprint) -> Network:
 
     tokens = Tensor("embed_in.weight", (b.get("vocab_size"), width))
     tower = Tower(Embedding(tokens), tuple(map(block, range(b.get("num_hidden_layers")))), causal=True)
-    readout = Readout(
-        (b.layer_norm("final_layer_norm", width, eps),), b.maybe_tied("embed_out.weight", tokens, False)
-    )
+    readout = Readout((b.layer_norm("final_layer_norm", width, eps),), b.maybe_tied("embed_out.weight", tokens, False))
     return Network("causal", tower, readout, context, start_token=b.get("bos_token_id", 0))

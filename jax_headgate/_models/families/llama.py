@@ -11,9 +11,7 @@ from ..network import Block, Network, Tower
 class Decoder:
     """Llama's settings and parts. Relatives change the attributes before they call `network`."""
 
-    def __init__(
-        self, b: Blueprint, context: int, head_dim: int | None = None, n_keys: int | None = None
-    ) -> None:
+    def __init__(self, b: Blueprint, context: int, head_dim: int | None = None, n_keys: int | None = None) -> None:
         b.architecture("ForCausalLM")
         self.b = b
         self.width, self.n_heads = b.get("hidden_size"), b.get("num_attention_heads")
@@ -34,9 +32,7 @@ class Decoder:
         if kinds is None:
             return [default(i) for i in range(self.n_layers)]
         if len(kinds) != self.n_layers or set(kinds) - {"sliding_attention", "full_attention"}:
-            raise ValueError(
-                f"the config setting layer_types={kinds} is not implemented for {self.n_layers} layers"
-            )
+            raise ValueError(f"the config setting layer_types={kinds} is not implemented for {self.n_layers} layers")
         return [kind == "sliding_attention" for kind in kinds]
 
     def norm(self, name: str, width: int | None = None) -> RMSNorm:
@@ -52,9 +48,7 @@ class Decoder:
 
     def mlp(self, i: int) -> MLP:
         at, hidden = f"layers.{i}.mlp", self.b.get("intermediate_size")
-        up, gate = (
-            self.b.linear(f"{at}.{name}_proj", self.width, hidden, self.mlp_bias) for name in ("up", "gate")
-        )
+        up, gate = (self.b.linear(f"{at}.{name}_proj", self.width, hidden, self.mlp_bias) for name in ("up", "gate"))
         down = self.b.linear(f"{at}.down_proj", hidden, self.width, self.mlp_bias)
         return MLP(up, self.b.activation(*self.activation), down, gate)
 
@@ -76,9 +70,7 @@ class Decoder:
     def network(self, block: Callable[[int], Block], scale: float = 1.0, cap: float | None = None) -> Network:
         tokens = Tensor("embed_tokens.weight", (self.b.get("vocab_size"), self.width))
         tower = Tower(Embedding(tokens, scale=scale), tuple(map(block, range(self.n_layers))), causal=True)
-        readout = Readout(
-            (self.norm("norm"),), self.b.maybe_tied("lm_head.weight", tokens, self.tied), cap=cap
-        )
+        readout = Readout((self.norm("norm"),), self.b.maybe_tied("lm_head.weight", tokens, self.tied), cap=cap)
         return Network("causal", tower, readout, self.context, start_token=self.b.get("bos_token_id", None))
 
 

@@ -28,9 +28,7 @@ def t5(b: Blueprint) -> Network:
     )
     b.require("feed_forward_proj", *ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS))
     kind = b.get("feed_forward_proj", "relu")
-    activation = b.activation(
-        "dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    )
+    activation = b.activation("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
     n_buckets, reach = (
         b.get("relative_attention_num_buckets", 32),
         b.get("relative_attention_max_distance", 128),
@@ -81,9 +79,7 @@ def t5(b: Blueprint) -> Network:
     return Network(
         "seq2seq",
         Tower(Embedding(tokens), writing, causal=True),
-        Readout(
-            (norm("decoder.final_layer_norm"),), b.maybe_tied("lm_head.weight", tokens, True), scale=scale
-        ),
+        Readout((norm("decoder.final_layer_norm"),), b.maybe_tied("lm_head.weight", tokens, True), scale=scale),
         context=8192,
         encoder=Tower(Embedding(tokens), reading, causal=False, norm=norm("encoder.final_layer_norm")),
         start_token=b.get("decoder_start_token_id", 0),
