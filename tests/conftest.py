@@ -19,6 +19,10 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-head", action="store_true", help="check all heads of real models, not a sample")
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in `data/tiny`."""
@@ -47,3 +51,17 @@ def hub_model():
             pytest.skip(f"offline: {error}")
 
     return load
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry for each program compiled."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

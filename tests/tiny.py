@@ -35,17 +35,12 @@ def write(folder, config, shapes, shards=1):
     (folder / "config.json").write_text(json.dumps(config))
     tensors = weights(shapes)
     files = {
-        name: f"model-{i % shards}.safetensors" if shards > 1 else "model.safetensors"
-        for i, name in enumerate(tensors)
+        name: f"model-{i % shards}.safetensors" if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)
     }
     for file in set(files.values()):
-        save_file(
-            {name: tensors[name] for name in files if files[name] == file}, folder / file, {"format": "pt"}
-        )
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file, {"format": "pt"})
     if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": files})
-        )
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     model = {
         "type": "WordLevel",
         "vocab": {word: i for i, word in enumerate(VOCABULARY)},

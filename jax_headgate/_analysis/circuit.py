@@ -114,7 +114,7 @@ def _learn(
     gradients = Gradients(experiment, fit)
     unit = np.abs(none[fit]).sum()
     optimiser = optax.adam(_LEARNING_RATE)
-    update = jax.jit(optimiser.update)
+    update = jax.jit(jax.numpy_dtype_promotion("standard")(optimiser.update))
     logits = np.full(present.sum(), _FIRST_LOGIT, np.float32)
     state = optimiser.init(logits)
     gates = np.ones((1, *present.shape))

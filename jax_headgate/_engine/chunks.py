@@ -46,3 +46,12 @@ def plan(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int
             else:
                 chunks += [Chunk(one, start, 1, (n_sites - start) * call(1)) for one in configs[:, None]]
     return chunks
+
+
+def deal(chunks: list[Chunk], n_parts: int) -> list[int]:
+    """Which part each chunk belongs to. The costliest go first, each to the part that has least so far."""
+    loads, parts = [0.0] * n_parts, [0] * len(chunks)
+    for index in sorted(range(len(chunks)), key=lambda index: -chunks[index].cost):
+        parts[index] = loads.index(min(loads))
+        loads[parts[index]] += chunks[index].cost
+    return parts

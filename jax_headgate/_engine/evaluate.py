@@ -9,7 +9,7 @@ import numpy as np
 
 from .._stages import Chain, Scope
 from .batch import Batch
-from .chunks import Chunk, plan
+from .chunks import Chunk, deal, plan
 from .configs import Configs
 from .experiment import Experiment
 from .journal import digest
@@ -71,10 +71,10 @@ def evaluate(
         starts = np.where(firsts == scope.first_position, starts, len(batch.sites))
         # Two chunks are in flight, so that the device never waits for the host.
         fit = (runtime.memory - chain.kept_bytes) // (2 * chain.working_bytes)
-        widest = min(runtime.rows // chain.rows, fit, -(-len(configs) // n_parts))
+        widest = min(runtime.rows // chain.rows, fit, len(configs) // n_parts)
         chunks = plan(starts, len(batch.sites), chain.rows, widest, runtime.overhead)
         total = sum(chunk.cost for chunk in chunks)
-        mine = [chunk for index, chunk in enumerate(chunks) if index % n_parts in parts]
+        mine = [chunk for chunk, part in zip(chunks, deal(chunks, n_parts)) if part in parts]
         flying: deque[tuple[Chunk, Any]] = deque()
 
         def record(chunk: Chunk, after: np.ndarray) -> None:

@@ -42,9 +42,7 @@ for name, (cls, texts) in MODELS.items():
         encoded = tokenizer(text["prompt"], text.get("pair"))
         space = " " if runner.task == "masked" else ""
         answers = {
-            key: tokenizer.encode(space + text[key], add_special_tokens=False)
-            for key in text
-            if "answer" in key
+            key: tokenizer.encode(space + text[key], add_special_tokens=False) for key in text if "answer" in key
         }
         rows.append({"prompt": encoded["input_ids"], "segments": encoded.get("token_type_ids"), **answers})
     decoder = {"decoder_input_ids": torch.tensor([[0]])} if runner.task == "seq2seq" else {}

@@ -43,18 +43,45 @@ def rope(kind, **more):
 
 MODELS = {
     "gpt2": ("GPT2LMHeadModel", dict(GPT2, num_hidden_layers=3)),
-    "gpt2_scaled": ("GPT2LMHeadModel", dict(GPT2, scale_attn_by_inverse_layer_idx=True, n_inner=12, tie_word_embeddings=False)),
+    "gpt2_scaled": (
+        "GPT2LMHeadModel",
+        dict(GPT2, scale_attn_by_inverse_layer_idx=True, n_inner=12, tie_word_embeddings=False),
+    ),
     "gpt_neox": ("GPTNeoXForCausalLM", dict(WIDE, hidden_size=32, rotary_pct=0.5)),
-    "gpt_neox_serial": ("GPTNeoXForCausalLM", dict(WIDE, rotary_pct=1.0, use_parallel_residual=False, attention_bias=False)),
-    "llama": ("LlamaForCausalLM", dict(rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=24))),
-    "llama_linear": ("LlamaForCausalLM", dict(rope("linear"), attention_bias=True, mlp_bias=True, num_key_value_heads=1)),
-    "llama_yarn": ("LlamaForCausalLM", dict(rope("yarn", original_max_position_embeddings=8), tie_word_embeddings=True)),
+    "gpt_neox_serial": (
+        "GPTNeoXForCausalLM",
+        dict(WIDE, rotary_pct=1.0, use_parallel_residual=False, attention_bias=False),
+    ),
+    "llama": (
+        "LlamaForCausalLM",
+        dict(rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=24)),
+    ),
+    "llama_linear": (
+        "LlamaForCausalLM",
+        dict(rope("linear"), attention_bias=True, mlp_bias=True, num_key_value_heads=1),
+    ),
+    "llama_yarn": (
+        "LlamaForCausalLM",
+        dict(rope("yarn", original_max_position_embeddings=8), tie_word_embeddings=True),
+    ),
     "llama_dynamic": ("LlamaForCausalLM", rope("dynamic")),
     "mistral": ("MistralForCausalLM", dict(LLAMA, sliding_window=3)),
     "qwen2": ("Qwen2ForCausalLM", dict(LLAMA, use_sliding_window=True, sliding_window=3, max_window_layers=1)),
     "qwen3": ("Qwen3ForCausalLM", dict(LLAMA, tie_word_embeddings=True)),
-    "gemma2": ("Gemma2ForCausalLM", dict(LLAMA, sliding_window=3, query_pre_attn_scalar=5, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)),
-    "gemma3": ("Gemma3ForCausalLM", dict(LLAMA, sliding_window=3, query_pre_attn_scalar=5, sliding_window_pattern=2, rope_scaling=dict(rope_type="linear", factor=8.0))),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        dict(LLAMA, sliding_window=3, query_pre_attn_scalar=5, attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        dict(
+            LLAMA,
+            sliding_window=3,
+            query_pre_attn_scalar=5,
+            sliding_window_pattern=2,
+            rope_scaling=dict(rope_type="linear", factor=8.0),
+        ),
+    ),
     "bert": ("BertForMaskedLM", WIDE),
     "bert_classifier": ("BertForSequenceClassification", dict(WIDE, **THREE)),
     "roberta": ("RobertaForMaskedLM", dict(WIDE, type_vocab_size=1)),
@@ -62,11 +89,12 @@ MODELS = {
     "distilbert": ("DistilBertForMaskedLM", DISTIL),
     "distilbert_classifier": ("DistilBertForSequenceClassification", dict(DISTIL, **THREE)),
     "t5": ("T5ForConditionalGeneration", T5),
-    "t5_gated": ("T5ForConditionalGeneration", dict(T5, feed_forward_proj="gated-gelu", num_decoder_layers=1, tie_word_embeddings=False)),
-}  # fmt: skip
-PROJECTION = re.compile(
-    r"(attn\.c_proj|attention\.dense|o_proj|attention\.output\.dense|out_lin|Attention\.o)$"
-)
+    "t5_gated": (
+        "T5ForConditionalGeneration",
+        dict(T5, feed_forward_proj="gated-gelu", num_decoder_layers=1, tie_word_embeddings=False),
+    ),
+}
+PROJECTION = re.compile(r"(attn\.c_proj|attention\.dense|o_proj|attention\.output\.dense|out_lin|Attention\.o)$")
 
 
 def task_of(model):
@@ -98,13 +126,7 @@ class Runner:
             inputs["decoder_input_ids"] = torch.tensor([[0, *answer[:-1]]])
         tokens = prompt + answer[:-1] if self.task == "causal" else prompt
         logits = self.model(torch.tensor([tokens]), **inputs).logits[0]
-        start = (
-            len(prompt) - 1
-            if self.task == "causal"
-            else prompt.index(self.mask)
-            if self.task == "masked"
-            else 0
-        )
+        start = len(prompt) - 1 if self.task == "causal" else prompt.index(self.mask) if self.task == "masked" else 0
         scores = torch.atleast_2d(logits)[start:].log_softmax(-1)
         return sum(scores[i, token].item() for i, token in enumerate(answer))
 
@@ -143,9 +165,7 @@ def make(name, class_name, settings):
         model = cls.from_pretrained(tiny.write(second, config, shapes), attn_implementation="eager").eval()
     runner = Runner(model)
     rows = tiny.rows(runner.task)
-    decoder = (
-        {"decoder_input_ids": torch.tensor([[0, 4, 9, 6, 5, 5, 7, 8]])} if runner.task == "seq2seq" else {}
-    )
+    decoder = {"decoder_input_ids": torch.tensor([[0, 4, 9, 6, 5, 5, 7, 8]])} if runner.task == "seq2seq" else {}
     logits = model(torch.tensor([rows[0]["prompt"]]), **decoder).logits[0]
     seen = [runner.record(row["prompt"], row["answer"][: None if decoder else 1]) for row in rows]
     means = {layer: torch.cat([one[layer] for one in seen]).mean(0, keepdim=True) for layer in seen[0]}
@@ -154,9 +174,7 @@ def make(name, class_name, settings):
         "baseline": [runner.metric(row) for row in rows],
         "zero": runner.effects(rows),
         "mean": runner.effects(rows, reference=lambda row, answer: means),
-        "patch": runner.effects(
-            rows, reference=lambda row, answer: runner.record(row["counterfactual"], answer)
-        ),
+        "patch": runner.effects(rows, reference=lambda row, answer: runner.record(row["counterfactual"], answer)),
     }
     write(tiny.DATA / "tiny" / f"{name}.json", results, task=runner.task, config=config, shapes=shapes)
 
@@ -173,5 +191,6 @@ def write(path, results, **facts):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
     for name, recipe in MODELS.items():
         make(name, *recipe)

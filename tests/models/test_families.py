@@ -47,9 +47,7 @@ def test_bfloat16_is_close_and_its_metric_is_float32(checkpoint, name):
     scores = hg.sweep(experiment)
     assert 1e-4 < np.abs(scores.per_example - tiny.stored(name)["zero"]).max() < 0.15
     assert scores.settings["dtype"] == "bfloat16"
-    assert (
-        scores.baseline_per_example.astype(jnp.bfloat16).astype(np.float32) != scores.baseline_per_example
-    ).all()
+    assert (scores.baseline_per_example.astype(jnp.bfloat16).astype(np.float32) != scores.baseline_per_example).all()
 
 
 def test_a_token_outside_the_vocabulary_gives_no_plausible_logits(tiny_model):

@@ -13,25 +13,40 @@ pytestmark = pytest.mark.hub
 REFERENCE = tiny.DATA / "reference"
 
 
+@pytest.fixture
+def check(request):
+    """Compares six heads spread over the layers, or a whole sweep with `--every-head`."""
+
+    def compare(experiment, tolerance, **wanted):
+        layout = experiment.layout
+        if request.config.getoption("--every-head"):
+            scores, at = hg.sweep(experiment), ...
+        else:
+            at = np.linspace(0, len(layout) - 1, 6).astype(int), np.arange(6) * 5 % layout.shape[1]
+            scores = hg.ablate(experiment, gates=[layout.gates(off=layout.name(*head)) for head in zip(*at)])
+        for name, values in wanted.items():
+            values = values if name.startswith("baseline") else np.array(values)[at]
+            np.testing.assert_allclose(getattr(scores, name), values, atol=tolerance)
+
+    return compare
+
+
 @pytest.mark.parametrize("path", sorted(REFERENCE.glob("*.json")), ids=lambda path: path.stem)
-def test_sweeps_match_the_reference(hub_model, path):
+def test_sweeps_match_the_reference(hub_model, check, path):
     reference = json.loads(path.read_text())
     model = hub_model(reference["model"])
-    scores = hg.sweep(model.experiment(REFERENCE / reference["prompts"], ablation=reference["ablation"]))
+    experiment = model.experiment(REFERENCE / reference["prompts"], ablation=reference["ablation"])
     # In Pythia, float32 itself is 3e-3 from float64.
     tolerance = 1e-2 if "pythia" in path.name else 1e-3
-    assert scores.baseline == pytest.approx(reference["baseline"], abs=tolerance)
-    np.testing.assert_allclose(scores.effect, reference["effect"]["attn"], atol=tolerance)
-    np.testing.assert_allclose(scores.stderr, reference["stderr"]["attn"], atol=tolerance)
+    wanted = {name: reference[name]["attn"] for name in ("effect", "stderr")}
+    check(experiment, tolerance, baseline=reference["baseline"], **wanted)
 
 
 @pytest.mark.parametrize("path", sorted((tiny.DATA / "real").glob("*.json")), ids=lambda path: path.stem)
-def test_encoders_and_t5_match_transformers(hub_model, path):
+def test_encoders_and_t5_match_transformers(hub_model, check, path):
     stored = json.loads(path.read_text())
     model = hub_model(stored["model"])
-    scores = hg.sweep(model.experiment(stored["rows"]))
-    np.testing.assert_allclose(scores.baseline_per_example, stored["baseline"], atol=1e-3)
-    np.testing.assert_allclose(scores.per_example, stored["zero"], atol=1e-3)
+    check(model.experiment(stored["rows"]), 1e-3, baseline_per_example=stored["baseline"], per_example=stored["zero"])
 
     first = stored["rows"][0]
     tokens, _ = model._origin.tokenizer.encode(first["prompt"], first.get("pair"))
@@ -39,7 +54,7 @@ def test_encoders_and_t5_match_transformers(hub_model, path):
     np.testing.assert_allclose(logits[0, :, ::997], stored["logits"], atol=1e-3)
 
 
-def test_gpt2_as_a_plain_function_matches_the_reference(hub_model):
+def test_gpt2_as_a_plain_function_matches_the_reference(hub_model, check):
     model = hub_model("openai-community/gpt2")
     rows = hg.read_prompts(REFERENCE / "ioi_32.csv")
     tokens = np.array([model.encode(row.prompt) for row in rows])
@@ -50,5 +65,4 @@ def test_gpt2_as_a_plain_function_matches_the_reference(hub_model):
         return right - wrong
 
     reference = json.loads((REFERENCE / "gpt2.ioi_32.zero.json").read_text())
-    scores = hg.sweep(hg.Experiment(logit_difference, model, tokens))
-    np.testing.assert_allclose(scores.effect, reference["effect"]["attn"], atol=1e-3)
+    check(hg.Experiment(logit_difference, model, tokens), 1e-3, effect=reference["effect"]["attn"])

@@ -1,0 +1,183 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import plain
+import pytest
+import tiny
+
+import jax_headgate as hg
+from jax_headgate._cli import main
+from jax_headgate._engine import Gradients, batch
+
+# Each answer is the tiny model's likeliest token, so that heads matter to it.
+ROWS = [{**row, "answer": [int(plain.forward(row["prompt"])[0][-1].argmax())]} for row in tiny.rows("causal")]
+COMMANDS = ["sweep", "ablate", "rank", "pairs", "shapley", "circuit", "prune", "heads"]
+
+
+@pytest.fixture
+def headgate(checkpoint, tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder that has `rows.csv`; MODEL is the tiny GPT-2."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys.modules["jax_headgate._cli.main"], "_set_up", lambda: None)
+    lines = [",".join(" ".join(tiny.VOCABULARY[i] for i in ids) for ids in row.values()) for row in ROWS]
+    (tmp_path / "rows.csv").write_text("\n".join([",".join(ROWS[0]), *lines]))
+
+    def run(line, code=0):
+        try:
+            found = main(line.replace("MODEL", str(checkpoint("gpt2"))).split())
+        except SystemExit as stop:
+            found = stop.code
+        output = capsys.readouterr()
+        assert found == code, output.err
+        assert len(output.err.splitlines()) == bool(code)
+        return output.err if code else output.out
+
+    return run
+
+
+def stored(folder="out"):
+    with open(f"{folder}/run.json") as run, open(f"{folder}/heads.csv") as table:
+        return json.load(run), list(csv.DictReader(table))
+
+
+def test_a_sweep_prints_and_stores_its_results(headgate):
+    printed = headgate("sweep MODEL --ablate patch rows.csv --out out")
+    run, table = stored()
+    assert sorted(os.listdir("out")) == ["heads.csv", "heatmap.png", "report.html", "run.json", "scores.npz"]
+    assert list(table[0]) == ["stack", "layer", "head", "effect", "stderr"]
+    for row in table:
+        wanted = plain.effect(ROWS, plain.off((int(row["layer"]), int(row["head"]))), "patch").mean()
+        assert (row["stack"], float(row["effect"])) == ("attn", pytest.approx(wanted, abs=2e-5))
+    assert (len(table), run["format_version"], run["settings"]["ablation"], run["devices"]) == (12, 1, "patch", 1)
+    assert run["baseline"] == pytest.approx(plain.metric(ROWS).mean(), abs=2e-5)
+    assert "prompt ['w5', 'w6'" in printed and "baseline" in printed and hg.load_run("out").top(1)[0][0] in printed
+
+
+def test_the_other_analyses(headgate):
+    headgate("ablate MODEL rows.csv --keep 0.1,2.3 --out a")
+    wanted = plain.effect(ROWS, 1 - plain.off((0, 1), (2, 3))).mean()
+    assert stored("a")[0]["effect"] == pytest.approx(wanted, abs=2e-5)
+    headgate("rank MODEL rows.csv --top 2 --out b")
+    assert {row["exact"] for row in stored("b")[1]} == {"exact", "estimated"}
+    headgate("pairs MODEL rows.csv --heads 0.1,2.3 --out c")
+    headgate("shapley MODEL rows.csv --heads 0.1,2.3 --out d")
+    assert np.nansum(hg.load_run("d").effect) == pytest.approx(np.triu(hg.load_run("c").effect).sum(), abs=1e-5)
+    headgate("sweep MODEL rows.csv --by position --metric loss --out e")
+    assert hg.load_run("e").details["tokens"] == ["w5", "w6", "w7", "w8", "w9", "w10", "w11"]
+
+
+def test_a_circuit_goes_on_after_an_interruption(headgate, monkeypatch):
+    line = "circuit MODEL rows.csv --test rows.csv --columns wrong_answer= --steps 8 --out "
+    headgate(line + "whole")
+    backward, calls = Gradients._backward, []
+
+    def interrupted(*args):
+        calls.append(1)
+        if len(calls) == 6:
+            raise KeyboardInterrupt
+        return backward(*args)
+
+    monkeypatch.setattr(Gradients, "_backward", interrupted)
+    assert "interrupted" in headgate(line + "out", 130)
+    assert "unfinished run" in headgate(line + "out --seed 1", 1)
+    assert "going on" in headgate(line + "out")
+    assert len(calls) == 8 + 1
+    assert stored()[1] == stored("whole")[1]
+    assert (stored()[0]["heads"], stored()[0]["held_out"]) == (stored("whole")[0]["heads"], [4, 5, 6, 7])
+
+
+def test_a_full_disk_at_the_end_loses_no_work(headgate, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert "No space left" in headgate("sweep MODEL rows.csv --out out", 1)
+    monkeypatch.setattr(batch.Batch, "launch", None)
+    headgate("sweep MODEL rows.csv --out out")
+    assert hg.load_run("out").effect[1, 1] == pytest.approx(plain.effect(ROWS, plain.off((1, 1))).mean(), abs=2e-5)
+
+
+def test_another_runs_folder_is_left_alone(headgate, tmp_path):
+    headgate("sweep MODEL rows.csv --out out")
+    before = stored()
+    headgate("sweep MODEL rows.csv --out out")
+    assert "different run" in headgate("sweep MODEL rows.csv --out out --bos", 1)
+    (tmp_path / "rows.csv").write_text((tmp_path / "rows.csv").read_text().rpartition("\n")[0])
+    assert "different run" in headgate("sweep MODEL rows.csv --out out", 1)
+    assert stored() == before
+    headgate("sweep MODEL rows.csv --out out --overwrite")
+    assert stored()[0]["baseline"] != before[0]["baseline"]
+
+
+def test_a_model_that_does_not_do_the_task_gets_a_warning(headgate):
+    assert "may not do this task" not in headgate("ablate MODEL rows.csv --heads 0.0")
+    swapped = "--columns answer=wrong_answer,wrong_answer=answer"
+    assert "may not do this task" in headgate(f"ablate MODEL rows.csv --heads 0.0 {swapped}")
+
+
+def test_pruned_models_work_in_every_command(headgate, checkpoint):
+    headgate("prune MODEL --heads 0.0,2.1 --out small")
+    assert "10 heads in 3 layers" in headgate("heads small")
+    assert "--overwrite" in headgate("prune MODEL --heads 1.1 --out small", 1)
+    assert "never overwritten" in headgate("prune small --heads 1.1 --out small --overwrite", 1)
+    headgate("prune small rows.csv --fraction 0.2 --rounds 2 --out smaller")
+    removed = ["0.0", "2.1", *stored("smaller")[0]["heads"]]
+    assert "8 heads in 3 layers" in headgate("heads smaller")
+    headgate("ablate smaller rows.csv --keep , --out out")
+    layout = hg.load_model(checkpoint("gpt2")).layout
+    assert stored()[0]["baseline"] == pytest.approx(plain.metric(ROWS, layout.gates(off=removed)).mean(), abs=1e-4)
+
+
+def test_heads_needs_only_a_config(headgate, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.stored("t5")["config"]))
+    assert "24 heads in 6 layers; stacks: encoder, decoder, cross" in headgate("heads .")
+
+
+@pytest.mark.parametrize(
+    ("line", "content", "message"),
+    [
+        ("sweep MODEL absent.csv", "", "absent.csv"),
+        ("sweep ./absent rows.csv", "", "no model folder"),
+        ("sweep rows.csv", "", "model before the prompts"),
+        ("sweep ./absent bad.csv", "prompt\nw5\n", "no answer column"),
+        ("sweep MODEL bad.csv", "text,answer\nw5,w4\n", "prompt"),
+        ("sweep MODEL bad.csv", f"prompt,answer\nw5,w4\n{'w5 ' * 40},w4\n", "row 2"),
+        ("sweep MODEL bad.csv --ablate patch", "prompt,answer,counterfactual\nw5,w4,w6 w7\n", "row 1"),
+        ("ablate MODEL rows.csv --heads 9.9", "", "unknown head '9.9'"),
+        ("pairs MODEL rows.csv --heads 0.0", "", "at least 2"),
+        ("sweep MODEL rows.csv --memory 1kB", "", "weights need"),
+        ("sweep MODEL rows.csv --devices 99", "", "not 99"),
+        ("prune MODEL --fraction 0.5 --out out", "", "needs PROMPTS"),
+    ],
+)
+def test_faults_get_one_line_and_leave_nothing(headgate, tmp_path, line, content, message):
+    (tmp_path / "bad.csv").write_text(content)
+    assert message in headgate(line, 1)
+    assert sorted(os.listdir()) == ["bad.csv", "rows.csv"]
+
+
+@pytest.mark.parametrize("name", ["", *COMMANDS])
+def test_help_shows_an_example(headgate, name):
+    assert f"example:\n  headgate {name}" in headgate(f"{name} --help")
+
+
+def test_as_a_process_it_pipes_plain_text_and_caches_programs(headgate, checkpoint, tmp_path):
+    def run(model, **environment):
+        environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "LC_ALL": "C", **environment}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        command = [sys.executable, "-m", "jax_headgate", "ablate", str(model), "rows.csv", "--heads", "0.0"]
+        return subprocess.run(command, capture_output=True, env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)})
+
+    done = run(checkpoint("gpt2"))
+    assert done.returncode == 0 and b"baseline" in done.stdout
+    assert not set(b"\r\x1b") & set(done.stdout + done.stderr)
+    assert len(os.listdir(tmp_path / "jax_headgate")) > 3
+
+    offline = run("gpt2", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "hub"))
+    assert offline.returncode == 1 and b"Traceback" not in offline.stderr
+    assert b"no network" in offline.stderr.splitlines()[-1]

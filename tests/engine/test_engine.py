@@ -1,0 +1,183 @@
+"""The engine and the packed model against a plain NumPy loop."""
+
+import jax
+import numpy as np
+import plain
+import pytest
+import tiny
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_headgate as hg
+from jax_headgate import _stages
+from jax_headgate._engine import Gradients, Journal, batch, gradients
+from jax_headgate._engine.chunks import plan
+from jax_headgate._stages import compiled
+
+ROWS = tiny.rows("causal")
+N_POSITIONS = 9
+
+
+def chains(experiment, **kinds):
+    return experiment._source.chains(experiment._runtime.scope(range(len(experiment.examples)), **kinds))
+
+
+def test_the_plain_loop_agrees_with_transformers():
+    for ablation in ("zero", "mean", "patch"):
+        effect = plain.effect(ROWS, plain.off((1, 2)), ablation)
+        np.testing.assert_allclose(effect, plain.STORED[ablation][1][2], atol=2e-5)
+
+
+@pytest.mark.parametrize("ablation", ["zero", "patch"])
+@pytest.mark.parametrize("extra", [(), (N_POSITIONS,), (len(ROWS), 1), (len(ROWS), N_POSITIONS)])
+def test_any_stack_of_gates_matches_a_loop(tiny_model, ablation, extra):
+    gates = np.random.default_rng(0).choice([0, 0.5, 1, 1, 2], (5, *plain.SHAPE, *extra))
+    gates[1, :1] = gates[2, :2] = gates[3] = 1
+    scores = hg.ablate(tiny_model().experiment(ROWS, ablation=ablation), gates=gates)
+    np.testing.assert_allclose(scores.per_example, [plain.effect(ROWS, g, ablation) for g in gates], atol=5e-5)
+    assert not scores.per_example[3].any()
+
+
+def test_an_experiment_is_a_pure_function_and_a_pytree(tiny_model):
+    experiment = tiny_model().experiment(ROWS, ablation="mean")
+    gates = np.random.default_rng(1).uniform(size=(2, *plain.SHAPE, N_POSITIONS)).astype(np.float32)
+    found = jax.jit(lambda experiment, gates: jax.vmap(experiment)(gates))(experiment, gates)
+    np.testing.assert_allclose(found, [plain.metric(ROWS, g, "mean") for g in gates], atol=5e-5)
+    assert sum(leaf.size for leaf in jax.tree.leaves(experiment)) > sum(w.size for w in plain.W.values())
+    with pytest.raises(ValueError, match=r"\(3, 4\).*not \(4,\)"):
+        experiment(np.ones(4))
+
+
+@pytest.mark.parametrize("ablation", ["zero", "patch"])
+def test_gradients_agree_with_finite_differences(tiny_model, ablation):
+    at = np.random.default_rng(2).uniform(size=plain.SHAPE)
+    wanted = np.zeros((*plain.SHAPE, len(ROWS)))
+    for index in np.ndindex(plain.SHAPE):
+        step = 1e-5 * (1 - plain.off(index))
+        wanted[index] = (plain.metric(ROWS, at + step, ablation) - plain.metric(ROWS, at - step, ablation)) / 2e-5
+    experiment = tiny_model().experiment(ROWS, ablation=ablation)
+    metric, slopes = Gradients(experiment, by_example=True)(at[None])
+    np.testing.assert_allclose(metric[0], plain.metric(ROWS, at, ablation), atol=5e-5)
+    np.testing.assert_allclose(slopes[0], wanted, atol=2e-4)
+    if ablation == "zero":
+        weighed = Gradients(experiment, [0, 3])(at[None], lambda metric, examples: examples + 1.0)[1]
+        np.testing.assert_allclose(weighed[0, ..., 0], wanted[..., 0] + 4 * wanted[..., 3], atol=5e-4)
+
+
+def test_a_self_patch_has_exactly_no_effect(tiny_model):
+    rows = [{**row, "counterfactual": row["prompt"]} for row in ROWS]
+    assert not hg.sweep(tiny_model().experiment(rows, ablation="patch")).per_example.any()
+
+
+def test_results_do_not_depend_on_the_memory_budget(tiny_model):
+    roomy = tiny_model().experiment(ROWS, ablation="mean")
+    weights = sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(roomy)}.values())
+    (whole,) = chains(roomy)
+    tight = tiny_model().experiment(ROWS, ablation="mean", memory=weights + whole.kept_bytes + whole.working_bytes)
+    assert len(chains(tight)) > 1
+    np.testing.assert_allclose(hg.sweep(tight).per_example, plain.STORED["mean"], atol=5e-5)
+
+    with pytest.raises(MemoryError, match=r"weights need .* MiB.*--dtype"):
+        hg.sweep(tiny_model().experiment(ROWS, memory=weights // 2))
+    with pytest.raises(MemoryError, match="smallest batch needs"):
+        hg.sweep(tiny_model().experiment(ROWS, memory=weights + 100))
+
+
+def test_shared_and_unchanged_tokens_are_not_recomputed(tiny_model):
+    shots = [4, 5, 6, 7] * 5
+    rows = [{"prompt": [*shots, i, 9], "counterfactual": [*shots, i, 10], "answer": [4]} for i in range(8, 20)]
+    assert [chain.rows for chain in chains(tiny_model().experiment(rows))] == [20 + 12 * 2]
+    (patched,) = chains(tiny_model().experiment(rows, ablation="patch"))
+    assert patched.rows == 12
+    (late,) = chains(tiny_model().experiment(rows), by_position=True, first_position=20)
+    assert late.rows == 12 * 2
+
+
+def test_a_sweep_runs_nothing_before_the_touched_layer(tiny_model, monkeypatch):
+    experiment, layers = tiny_model().experiment(ROWS), []
+
+    def counting(fn, axes=None):
+        def call(*args):
+            results = compiled(fn, axes)(*args)
+            if getattr(fn, "__name__", "") == "feed":
+                layers.append(len(results[0]) if axes else 1)
+            return results
+
+        return call
+
+    monkeypatch.setattr(batch, "compiled", counting)
+    hg.sweep(experiment)
+    assert sum(layers) == 4 * (3 + 2 + 1)
+
+
+def test_a_second_sweep_compiles_nothing(tiny_model, compilations):
+    hg.sweep(tiny_model().experiment(ROWS))
+    compilations.clear()
+    hg.sweep(tiny_model().experiment(ROWS))
+    assert not compilations
+
+
+@settings(max_examples=100)
+@given(st.lists(st.integers(0, 4), max_size=40), st.integers(1, 500), st.integers(0, 20))
+def test_a_plan_runs_each_configuration_once_from_its_own_start(starts, rows, widest):
+    starts = np.array(starts, int)
+    chunks = plan(starts, 4, rows, widest, 60)
+    assert sorted(i for chunk in chunks for i in chunk.configs) == np.flatnonzero(starts < 4).tolist()
+    assert len({chunk.width for chunk in chunks} - {1}) <= 1
+    for chunk in chunks:
+        assert len(chunk.configs) <= chunk.width <= max(1, widest)
+        assert (starts[chunk.configs] == chunk.start).all()
+
+
+def test_an_interrupted_analysis_goes_on_without_repeating_work(tiny_model, tmp_path, monkeypatch):
+    launch, launched = batch.Batch.launch, []
+
+    def sweep(stop_after=None):
+        def counting(self, configs, chunk):
+            if len(launched) == stop_after:
+                raise KeyboardInterrupt
+            launched.append(chunk.start)
+            return launch(self, configs, chunk)
+
+        launched.clear()
+        monkeypatch.setattr(batch.Batch, "launch", counting)
+        experiment = tiny_model().experiment(ROWS, devices=1)
+        experiment._runtime.journal = Journal(tmp_path / "journal")
+        try:
+            return hg.sweep(experiment)
+        finally:
+            experiment._runtime.journal.close()
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep(stop_after=2)
+    np.testing.assert_allclose(sweep().per_example, plain.STORED["zero"], atol=5e-5)
+    assert launched == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_every_program_lowers_for_cuda_and_tpu_in_full_precision(tiny_model, monkeypatch, name):
+    calls = {}
+
+    def recording(make):
+        def made(*how):
+            def call(*args):
+                calls.setdefault((make, how, jax.tree.structure(args)), (make(*how), args))
+                return make(*how)(*args)
+
+            return call
+
+        return made
+
+    for module in (_stages, batch):
+        monkeypatch.setattr(module, "compiled", recording(compiled))
+    monkeypatch.setattr(gradients, "_pullback", recording(gradients._pullback))
+    experiment = tiny_model(name).experiment(ROWS, ablation="patch")
+    hg.sweep(experiment)
+    Gradients(experiment)(np.ones((1, *experiment.layout.shape)))
+
+    text = ""
+    for program, args in calls.values():
+        text += jax.export.export(program, platforms=["cuda", "tpu"])(*args).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert len(products) > 30
+    assert all("[HIGHEST, HIGHEST]" in line for line in products)

@@ -1,0 +1,51 @@
+"""Run every example in the README and the docs, as a reader would: in order, in an empty folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jax_headgate
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text("utf-8"))
+
+
+@pytest.mark.docs
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "(?:python|bash)")], ids=lambda page: page.stem
+)
+def test_examples_run(page, tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    # The set-up commands are run by CI itself.
+    commands = [["bash", "-ec", block] for block in blocks(page, "bash") if "pip install" not in block]
+    for command in [[sys.executable, "-c", "\n".join(blocks(page, "python"))], *commands]:
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        if "no network connection to the hub" in done.stderr:
+            pytest.skip("offline")
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.docs
+def test_the_command_with_no_arguments_matches_the_reference(tmp_path, hub_model):
+    reference = json.loads((ROOT / "tests/data/reference/gpt2.ioi_32.zero.json").read_text())
+    hub_model(reference["model"])
+    subprocess.run([Path(sys.executable).with_name("headgate"), "sweep"], cwd=tmp_path, check=True)
+    (folder,) = tmp_path.iterdir()
+    np.testing.assert_allclose(jax_headgate.load_run(folder).effect, reference["effect"]["attn"], atol=1e-3)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text("utf-8")))
+    assert not [target for target in targets if not (page.parent / target).exists()]
