@@ -1,8 +1,9 @@
 """The sweep loop: the effect of each gate configuration on each example."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -71,34 +72,40 @@ def evaluate(
         starts = np.where(firsts == scope.first_position, starts, len(batch.sites))
         # Two chunks are in flight, so that the device never waits for the host.
         fit = (runtime.memory - chain.kept_bytes) // (2 * chain.working_bytes)
+        at_once, lanes = (2, worker.lanes) if fit > 0 else (1, 1)
         widest = min(runtime.rows // chain.rows, fit, len(configs) // n_parts)
         chunks = plan(starts, len(batch.sites), chain.rows, widest, runtime.overhead)
         total = sum(chunk.cost for chunk in chunks)
         mine = [chunk for chunk, part in zip(chunks, deal(chunks, n_parts)) if part in parts]
-        flying: deque[tuple[Chunk, Any]] = deque()
 
         def record(chunk: Chunk, after: np.ndarray) -> None:
             with np.errstate(invalid="ignore"):
                 effects[np.ix_(chunk.configs, chain.examples)] = after - before
             bar.update(chunk.cost / total / runtime.local_share)
 
-        def land() -> None:
-            chunk, output = flying.popleft()
+        def land(chunk: Chunk, output: Any) -> None:
             after = np.atleast_2d(batch.metric(output))[: len(chunk.configs)]
             runtime.remember(digest(key, chunk.configs), [after])
             record(chunk, after)
 
+        def lane(queue: Iterator[Chunk]) -> None:
+            flying: deque[tuple[Chunk, Any]] = deque()
+            for chunk in takewhile(lambda _: not runtime.stop.is_set(), queue):
+                flying.append((chunk, batch.launch(configs, chunk)))
+                if len(flying) * lanes >= at_once:
+                    land(*flying.popleft())
+            while flying:
+                land(*flying.popleft())
+
+        waiting = []
         for chunk in mine:
-            if runtime.stop.is_set():
-                break
             if known := runtime.recall(digest(key, chunk.configs)):
                 record(chunk, known[0])
-                continue
-            flying.append((chunk, batch.launch(configs, chunk)))
-            if len(flying) > (fit > 0):
-                land()
-        while flying:
-            land()
+            else:
+                waiting.append(chunk)
+        if waiting:
+            batch.baseline  # noqa: B018 (once, before the lanes all ask for it)
+            runtime.in_threads(lane, [iter(waiting)] * min(lanes, len(waiting)))
         return bool(mine)
 
     with runtime.bar(label, len(jobs)) as bar:

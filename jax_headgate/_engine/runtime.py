@@ -15,7 +15,7 @@ from .._stages import Scope, Source
 from .journal import Journal, digest
 
 # Rows per matrix product past which nothing is gained, and the rows' worth that a call costs in any case.
-_CPU_ROWS, _CPU_OVERHEAD = 1024, 60
+_CPU_ROWS, _CPU_OVERHEAD = 768, 60
 _ACCELERATOR_ROWS, _ACCELERATOR_OVERHEAD = 16384, 2048
 
 
@@ -59,6 +59,15 @@ class Worker:
     """The source's leaves by `id`."""
     _copies: dict[int, Any] = field(default_factory=dict)
 
+    @property
+    def lanes(self) -> int:
+        """How many threads launch chunks.
+
+        JAX runs one thread's programs in order, so it takes a second to use the CPU cores that a program
+        leaves idle between its products. Programs that span devices must reach each in the same order.
+        """
+        return 2 if len(self.devices) == 1 and self.devices[0].platform == "cpu" else 1
+
     def place(self, tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
         fresh = {id(leaf): leaf for leaf in leaves if id(leaf) not in self._copies}
@@ -90,6 +99,10 @@ class Runtime:
         on_cpu = device.platform == "cpu"
         self.rows = _CPU_ROWS if on_cpu else _ACCELERATOR_ROWS
         self.overhead = _CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD
+        if on_cpu:
+            # glibc hands freed memory back to the kernel, for the next stage to fault in again page by page,
+            # unless it has seen a block this large freed (see M_MMAP_THRESHOLD in mallopt(3)).
+            np.empty(31 * 2**20, np.uint8)
 
         budget = options.memory or int(device_memory(device) * (0.75 if on_cpu else 0.9))
         self._first, self._n_workers, budget = _agree(len(self.workers), budget, source)
@@ -134,15 +147,26 @@ class Runtime:
                     )
 
         self.stop.clear()
-        if len(self.workers) == 1:
-            return serve(0)
-        with ThreadPoolExecutor(len(self.workers)) as pool:
+        self.in_threads(serve, range(len(self.workers)))
+
+    def in_threads(self, task: Callable[[Any], None], items: Sequence[Any]) -> None:
+        """Do `task` for all items at once. A fault or Ctrl-C sets `stop`."""
+        if len(items) == 1:
+            return task(items[0])
+        # JAX's context managers hold for one thread only.
+        x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+
+        def attempt(item: Any) -> None:
+            with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+                task(item)
+
+        with ThreadPoolExecutor(len(items)) as pool:
             try:
-                futures = [pool.submit(serve, index) for index in range(len(self.workers))]
-                for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                for future in wait([pool.submit(attempt, item) for item in items], return_when=FIRST_EXCEPTION).done:
                     future.result()
-            finally:
+            except BaseException:
                 self.stop.set()
+                raise
 
     def combine(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         """Join the processes' results: each entry is zero in all but the process that computed it."""
