@@ -12,6 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from measure import machine, report, timed
 
 import jax_headgate
 
@@ -50,12 +51,6 @@ def build(options, layers, scanned):
     return fn, (random(layers) if scanned else [random() for _ in range(layers)], x)
 
 
-def timed(call):
-    start = time.perf_counter()
-    result = jax.block_until_ready(call())
-    return time.perf_counter() - start, result
-
-
 def first_sweep(fn, args):
     """An experiment, and how many programs it took to make and sweep it."""
     jax.clear_caches()
@@ -68,9 +63,9 @@ def first_sweep(fn, args):
 def dense_sweep(fn, args, shape):
     """The least of code: `vmap` over gate arrays, a layer's heads at a time, which CPUs run fastest."""
     run = jax.jit(jax.vmap(jax_headgate.gated(fn), (0, None, None)))
-    chunks = jnp.asarray(1 - np.eye(shape[0] * shape[1], dtype=np.float32).reshape(*shape, *shape))
-    baseline = run(jnp.ones_like(chunks[0]), *args).block_until_ready()
-    return lambda: np.stack([run(gates, *args) - baseline for gates in chunks]).mean(axis=-1)
+    chunks = 1 - np.eye(shape[0] * shape[1], dtype=np.float32).reshape(*shape, *shape)
+    baseline = np.asarray(run(np.ones_like(chunks[0]), *args))
+    return lambda: (np.stack([run(gates, *args) for gates in chunks]) - baseline).mean(axis=-1)
 
 
 def overhead(fn, args, shape, seconds):
@@ -84,10 +79,6 @@ def overhead(fn, args, shape, seconds):
         a, b, c, d = (timed(calls[i])[0] for i in (0, 1, 1, 0))
         ratios.append((b + c) / (a + d))
     return float(np.median(ratios)) - 1
-
-
-def report(name, measured, target, met):
-    print(f"  {name:<28}{measured:<44}target {target:<16}{'met' if met else 'MISSED'}", flush=True)
 
 
 def measure(options, scanned):
@@ -117,11 +108,7 @@ def main():
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     defaults = {"layers": 12, "width": 768, "heads": 12, "seconds": 8}
-    defaults |= (
-        {"examples": 4, "tokens": 16, "repeats": 2}
-        if on_cpu
-        else {"examples": 32, "tokens": 32, "repeats": 5}
-    )
+    defaults |= {"examples": 4, "tokens": 16, "repeats": 2} if on_cpu else {"examples": 32, "tokens": 32, "repeats": 5}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
@@ -131,7 +118,7 @@ def main():
             COMPILATIONS.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(count)
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}: {vars(options)}")
+    print(machine(), vars(options))
     # Experiments multiply in full float32, so the other contenders do too.
     with jax.default_matmul_precision("highest"):
         for scanned in (False, True):

@@ -1,7 +1,6 @@
 """What is the smallest set of heads that does the task? Hard-concrete gates, as in Voita et al. 2019."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -21,20 +20,20 @@ def circuit(
     experiment: Experiment,
     *,
     holdout: float | Sequence[int] = 0.25,
-    sparsity: float = 0.5,
+    sparsity: float = 0.03,
     tolerance: float = 0.05,
     steps: int = 200,
     seed: int = 0,
 ) -> Scores:
     """Learn a small set of heads that, with all others ablated, behaves as the whole model does.
 
-    Gates are learned, heads are ordered by them, and the shortest start of that order that is faithful
-    within `tolerance` of 1 is found by exact runs. `Scores.heads` is that set. `Scores.faithfulness`, and
-    `effect` at several sizes, are exact results on examples that played no part in the choice.
+    Gates are learned and rounded. Exact runs then add the next heads until the set's faithfulness is within
+    `tolerance` of 1. `Scores.heads` is that set. `Scores.faithfulness`, and `effect` at several sizes, are
+    exact results on examples that played no part in the choice.
 
     Args:
         holdout: the fraction of examples to test on, or their indices.
-        sparsity: the price of keeping every head, where losing the whole task costs 1.
+        sparsity: the price of keeping a head, where losing the whole task costs 1.
     """
     if steps < 1 or not 0 < sparsity < np.inf or not 0 < tolerance < 1:
         raise ValueError(
@@ -48,26 +47,15 @@ def circuit(
     for part in (fit, held):
         sets.check_contrast(ends.baseline[part], none[part])
 
-    def effects(turns: np.ndarray, sizes: Any, examples: list[int], label: str = "") -> np.ndarray:
-        """`(orders, sizes, examples)`: the effect of keeping only the first heads of each order."""
-        off = (turns[:, None] >= np.array(sizes)[:, None]).reshape(-1, len(heads))
-        return sets.without(experiment, heads, off, examples, label).per_example.reshape(len(turns), len(sizes), -1)
-
     rng = np.random.default_rng(seed)
-    order = np.argsort(-_learn(experiment, fit, ends.baseline, none, sparsity, steps, rng), kind="stable")
-    turn = np.argsort(order)
-    # Every size while the sets are small, then in steps of a twentieth. Keeping all is always faithful.
-    size = 0
+    logits = _learn(experiment, fit, ends.baseline, none, sparsity, steps, rng)
     with experiment._runtime.reusing_baselines():
-        while True:
-            size = min(len(heads), size + max(1, size // 20))
-            fitted = float(sets.faithfulness(effects(turn[None], [size], fit), none[fit])[0, 0])
-            if abs(fitted - 1) <= tolerance or size == len(heads):
-                break
+        order, size, fitted = _round(experiment, logits, fit, none[fit], tolerance)
 
     sizes = sorted({0, size, *np.geomspace(1, len(heads), _CURVE_POINTS).round().astype(int).tolist()})
-    turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
-    tested = effects(turns, sizes, held, "checking")
+    turns = np.stack([np.argsort(order), *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
+    off = (turns[:, None] >= np.array(sizes)[:, None]).reshape(-1, len(heads))
+    tested = sets.without(experiment, heads, off, held, "checking").per_example.reshape(len(turns), len(sizes), -1)
     learned, *random = sets.faithfulness(tested, none[held]).tolist()
     found = learned[sizes.index(size)]
     warning = (
@@ -128,11 +116,36 @@ def _learn(
                 gradients.check(slopes)
             through_gate = ((stretched > 0) & (stretched < 1)) * (_HIGH - _LOW) * relaxed * (1 - relaxed) / _TEMPERATURE
             is_open = _sigmoid(logits - _TEMPERATURE * np.log(-_LOW / _HIGH))
-            slope = slopes[0, present, 0] * through_gate + sparsity * is_open * (1 - is_open) / len(logits)
+            slope = slopes[0, present, 0] * through_gate + sparsity * is_open * (1 - is_open)
             change, state = update(slope.astype(np.float32), state)
             logits = logits + np.asarray(change)
             bar.update()
     return logits
+
+
+def _round(
+    experiment: Experiment, logits: np.ndarray, fit: list[int], none: np.ndarray, tolerance: float
+) -> tuple[list[int], int, float]:
+    """All heads, the most needed first; how many of them the circuit has; and its faithfulness on `fit`."""
+    heads = np.argwhere(experiment.layout.present)
+
+    def keeping(*choices: list[int]) -> np.ndarray:
+        off = np.array([~np.isin(range(len(heads)), kept) for kept in choices])
+        return sets.without(experiment, heads, off, fit, label="").per_example
+
+    order = np.argsort(-logits, kind="stable").tolist()
+    size = max(1, int((logits > 0).sum()))
+    # Every size while the sets are small, then in steps of a twentieth. Keeping all is always faithful.
+    while True:
+        fitted = float(sets.faithfulness(keeping(order[:size]), none)[0])
+        if abs(fitted - 1) <= tolerance or size == len(heads):
+            break
+        size = min(len(heads), size + max(1, size // 20))
+
+    # Gates that are fully open say nothing of which head matters more.
+    kept = order[:size]
+    damage = np.abs(keeping(*(kept[:index] + kept[index + 1 :] for index in range(size)))).mean(-1)
+    return [kept[index] for index in np.argsort(-damage, kind="stable")] + order[size:], size, fitted
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -13,7 +13,9 @@ EXAMPLE = "headgate circuit gpt2 prompts.csv --ablate patch"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
     add_holdout(parser)
-    parser.add_argument("--sparsity", type=float, default=0.5, help="the price of keeping heads (default: 0.5)")
+    parser.add_argument(
+        "--sparsity", type=float, default=0.03, help="the price of a head; the task is worth 1 (default: 0.03)"
+    )
     parser.add_argument("--tolerance", type=float, default=0.05, help="how near 1 faithfulness must be (default: 0.05)")
     parser.add_argument("--steps", type=positive, default=200, help="steps of learning (default: 200)")
 

@@ -1,0 +1,68 @@
+"""Timing, and the device's own limits, for the benchmarks."""
+
+import platform
+import resource
+import statistics
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+IOI = Path(__file__).parents[1] / "tests/data/reference/ioi_32.csv"
+
+
+def timed(call):
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return time.perf_counter() - start, result
+
+
+def typical(*calls, seconds=1.0, least=3):
+    """The median warm time of each call. They take turns, so that drift affects all alike."""
+    for call in calls:
+        timed(call)
+    rounds, end = [], time.perf_counter() + seconds
+    while len(rounds) < least or time.perf_counter() < end:
+        rounds.append([timed(call)[0] for call in calls])
+    return [statistics.median(times) for times in zip(*rounds)]
+
+
+def matmul_rate(dtype="float32"):
+    """FLOP/s of XLA's matrix product on random data: the median for the fastest of several shapes."""
+    on_cpu = jax.default_backend() == "cpu"
+    shapes = (
+        [(1024, 768, 3072), (1024, 3072, 768), (2048, 2048, 2048)] if on_cpu else [(8192,) * 3, (16384, 4096, 8192)]
+    )
+    product, repeats, rates = jax.jit(lambda a, b: jnp.matmul(a, b, precision="highest")), 1 if on_cpu else 10, []
+    for m, k, n in shapes:
+        a, b = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((m, k), (k, n)))
+        (seconds,) = typical(lambda a=a, b=b: [product(a, b) for _ in range(repeats)])
+        rates.append(2 * m * k * n * repeats / seconds)
+    return max(rates)
+
+
+def peak_memory():
+    """The most that this process has held on its device, in bytes."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def machine():
+    name = jax.devices()[0].device_kind
+    if jax.default_backend() == "cpu":
+        import psutil
+
+        info = Path("/proc/cpuinfo")
+        models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+        name = f"{models[0].split(':')[1].strip() if models else platform.processor()}, {psutil.cpu_count()} cores"
+    versions = {"python": platform.python_version(), "jax": jax.__version__, "jaxlib": version("jaxlib")}
+    return {"platform": jax.default_backend(), "device": name, "versions": versions}
+
+
+def report(name, measured, target, met):
+    print(f"  {name:<34}{measured:<44}target {target:<20}{'met' if met else 'MISSED'}", flush=True)

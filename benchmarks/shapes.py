@@ -1,0 +1,67 @@
+"""Models of real shapes with random weights, and the arithmetic that sweeping them needs."""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_headgate._models import Model, Origin
+from jax_headgate._models.weights import materialise
+
+_LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+CONFIGS = {
+    "gpt2": {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12},
+    "gpt2-medium": {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24},
+    "llama-1b": _LLAMA
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "llama-8b": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+}
+
+
+def origin(name):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
+        return Origin(folder)
+
+
+def size(tree):
+    """The number of weights in part of an outline."""
+    return sum({tensor.name: int(np.prod(tensor.shape)) for tensor in jax.tree.leaves(tree)}.values())
+
+
+def random_model(name, dtype="float32"):
+    # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
+    pool = 0.02 * jax.random.normal(jax.random.key(0), (2**22 + 1,), dtype)
+
+    def draw(tensor):
+        values = jnp.resize(jnp.roll(pool, zlib.crc32(tensor.name.encode()) % 2**22), tensor.shape)
+        return values + 1 if len(tensor.shape) == 1 and tensor.name.endswith("weight") else values
+
+    where = origin(name)
+    return Model(materialise(where.outline, draw, jnp.dtype(dtype)), where)
+
+
+def random_rows(lengths, changed_from=0):
+    """Prompts that share no tokens, with counterfactuals that differ from one position on."""
+    rng, rows = np.random.default_rng(0), []
+    for index, length in enumerate(lengths):
+        prompt = [index, *rng.integers(1000, 50000, length - 1).tolist()]
+        other = prompt[:changed_from] + [token + 1 for token in prompt[changed_from:]]
+        rows.append({"prompt": prompt, "counterfactual": other, "answer": [index + 7], "wrong_answer": [5]})
+    return rows
+
+
+def needed_work(name, layers, prompts, tokens):
+    """FLOPs in weight products for the baseline, and for zero-ablating one head in each of `layers`."""
+    blocks = origin(name).outline.blocks
+    whole, mlp = 2 * size(blocks[0]), 2 * size(blocks[0].after)
+    width, attention = blocks[0].after.norm.scale.shape[0], blocks[0].attention
+    keys_values = 4 * width * len(set(attention.key_of)) * attention.head_dim
+    last = tokens * keys_values + whole - keys_values
+    after = [len(blocks) - 1 - layer for layer in layers]
+    runs = sum(tokens * (mlp + (count - 1) * whole) + last if count else mlp for count in after)
+    return prompts * (runs + tokens * (len(blocks) - 1) * whole + last)
