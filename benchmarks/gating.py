@@ -21,12 +21,13 @@ def measure(counts=(1, 4, 16, 64, 256, 1024)):
     for count in counts:
         gates = jax.random.uniform(jax.random.key(1), (count, N_HEADS))
         singles, value = list(gates), gates[0, 0]
-        batched, write, loop = typical(
+        batched, write = typical(
             lambda gates=gates: gate_heads_batched(x, N_HEADS, gates),
             lambda count=count, value=value: fill(value, count),
-            lambda singles=singles: [gate_heads(x, N_HEADS, single)[1] for single in singles],
-            least=5,
+            least=9,
         )
+        # Timed apart: whichever call followed the loop would pay for the memory that it scatters.
+        (loop,) = typical(lambda singles=singles: [gate_heads(x, N_HEADS, single)[1] for single in singles])
         written = count * x.nbytes / 1e9
         rates = {"gb_per_s": written / batched, "write_gb_per_s": written / write, "loop_gb_per_s": written / loop}
         results.append({"configs": count, "gb": written, "configs_per_s": count / batched, **rates})

@@ -35,10 +35,10 @@ def size(tree):
 
 def random_model(name, dtype="float32"):
     # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
-    pool = 0.02 * jax.random.normal(jax.random.key(0), (2**22 + 1,), dtype)
+    pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(jnp.dtype(dtype))
 
     def draw(tensor):
-        values = jnp.resize(jnp.roll(pool, zlib.crc32(tensor.name.encode()) % 2**22), tensor.shape)
+        values = np.resize(np.roll(pool, zlib.crc32(tensor.name.encode())), tensor.shape)
         return values + 1 if len(tensor.shape) == 1 and tensor.name.endswith("weight") else values
 
     where = origin(name)

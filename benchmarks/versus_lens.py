@@ -44,7 +44,7 @@ def in_python(ablation):
     experiment = jax_headgate.load_model("openai-community/gpt2").experiment(IOI, ablation=ablation)
     first, scores = timed(lambda: jax_headgate.sweep(experiment))
     rates, warm = [matmul_rate()], []
-    for _ in range(3 if ablation == "patch" else 2):
+    for _ in range(7 if ablation == "patch" else 3):
         warm.append(timed(lambda: jax_headgate.sweep(experiment))[0])
         rates.append(matmul_rate())
     shares = [WORK[ablation] / seconds / statistics.mean(rates[i : i + 2]) for i, seconds in enumerate(warm)]

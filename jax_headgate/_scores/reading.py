@@ -119,12 +119,15 @@ def findings(scores: "Scores") -> list[tuple[str, str]]:
 
 
 def summary(scores: "Scores", k: int = 10) -> str:
-    """The baseline, the findings, the `k` largest effects and any warnings."""
+    """The baseline, the findings, the `k` largest effects (or a whole curve, in order) and any warnings."""
     lines = [f"{title(scores)}: {subtitle(scores)}", *(f"{name}: {text}" for name, text in findings(scores))]
     sizes, noise = size(scores), within_noise(scores)
     entries = scores.entries()
-    # After `rank`, an estimate that outranks a measured effect is more often wrong than right.
-    entries.sort(key=lambda i: (not scores.exact[i], -sizes[i]))
+    if "curve" in scores.details:
+        k = len(entries)
+    else:
+        # After `rank`, an estimate that outranks a measured effect is more often wrong than right.
+        entries.sort(key=lambda i: (not scores.exact[i], -sizes[i]))
     table = [("set" if scores.axes[0] == "set" else "head", "effect", "stderr", "")]
     for i in entries[:k]:
         notes = {

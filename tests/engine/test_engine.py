@@ -132,9 +132,9 @@ def test_a_plan_runs_each_configuration_once_from_its_own_start(starts, rows, wi
 def test_an_interrupted_analysis_goes_on_without_repeating_work(tiny_model, tmp_path, monkeypatch):
     launch, launched = batch.Batch.launch, []
 
-    def sweep(stop_after=None):
+    def sweep(stop_at=None):
         def counting(self, configs, chunk):
-            if len(launched) == stop_after:
+            if chunk.start == stop_at:
                 raise KeyboardInterrupt
             launched.append(chunk.start)
             return launch(self, configs, chunk)
@@ -149,9 +149,25 @@ def test_an_interrupted_analysis_goes_on_without_repeating_work(tiny_model, tmp_
             experiment._runtime.journal.close()
 
     with pytest.raises(KeyboardInterrupt):
-        sweep(stop_after=2)
+        sweep(stop_at=2)
     np.testing.assert_allclose(sweep().per_example, plain.STORED["zero"], atol=5e-5)
-    assert launched == [1, 2]
+    # The second layer's chunk may have been in flight.
+    assert sorted(launched) in ([2], [1, 2])
+
+
+def test_threads_keep_the_callers_float64():
+    def fn(weights, x):
+        for weight in weights:
+            x = x + hg.mark(x, 2) @ weight
+        return (x.sum((1, 2)) - base).astype("float32")
+
+    rng = np.random.default_rng(0)
+    weights, x = list(1e-9 * rng.normal(size=(3, 4, 4))), rng.normal(size=(2, 3, 4))
+    base = x.sum((1, 2))
+    with jax.enable_x64():
+        effects = hg.sweep(hg.Experiment(fn, weights, x)).per_example
+    wanted = [[-(x[..., h : h + 2] @ weight[h : h + 2]).sum((1, 2)) for h in (0, 2)] for weight in weights]
+    np.testing.assert_allclose(effects, wanted, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])

@@ -24,7 +24,12 @@ def promotion_as_frameworks_expect():
 def load(name):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # Frameworks lag behind JAX.
-        return pytest.importorskip(name)
+        try:
+            return pytest.importorskip(name, exc_type=ModuleNotFoundError)
+        except ImportError as error:
+            if not str(error.name).startswith("jax._src"):
+                raise
+            pytest.skip(f"{name} imports private parts that JAX {jax.__version__} does not have")
 
 
 def random_like(shapes):
