@@ -24,7 +24,7 @@ def measure(counts=(1, 4, 16, 64, 256, 1024)):
         batched, write = typical(
             lambda gates=gates: gate_heads_batched(x, N_HEADS, gates),
             lambda count=count, value=value: fill(value, count),
-            least=9,
+            least=31,  # On a CPU both mostly wait for fresh pages, whose cost varies widely.
         )
         # Timed apart: whichever call followed the loop would pay for the memory that it scatters.
         (loop,) = typical(lambda singles=singles: [gate_heads(x, N_HEADS, single)[1] for single in singles])

@@ -1,6 +1,7 @@
 """Timing, and the device's own limits, for the benchmarks."""
 
 import platform
+import re
 import resource
 import statistics
 import sys
@@ -58,8 +59,11 @@ def machine():
         import psutil
 
         info = Path("/proc/cpuinfo")
-        models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-        name = f"{models[0].split(':')[1].strip() if models else platform.processor()}, {psutil.cpu_count()} cores"
+        facts = dict(re.findall(r"(?m)^(.+?)\s*: (.*)$", info.read_text())) if info.exists() else {}
+        name = facts.get("model name", platform.processor())
+        if "cpu family" in facts:  # A virtual machine gives every generation the same name.
+            name += f" (family {facts['cpu family']}, model {facts['model']})"
+        name += f", {psutil.cpu_count()} cores"
     versions = {"python": platform.python_version(), "jax": jax.__version__, "jaxlib": version("jaxlib")}
     return {"platform": jax.default_backend(), "device": name, "versions": versions}
 

@@ -120,7 +120,7 @@ def main():
     for entry in results["sweeps"]:
         entry["torch_heads_per_s"] = hook_loop(entry["model"], entry["dtype"])
         gc.collect()
-        print(entry, flush=True)
+        print("{model}, {dtype}: a PyTorch hook loop does {torch_heads_per_s} heads/s".format(**entry), flush=True)
     if importlib.util.find_spec("torch"):
         results["versions"]["torch"] = importlib.import_module("torch").__version__
     options.output.parent.mkdir(parents=True, exist_ok=True)

@@ -107,8 +107,8 @@ def measure(options, scanned):
 def main():
     on_cpu = jax.default_backend() == "cpu"
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    defaults = {"layers": 12, "width": 768, "heads": 12, "seconds": 8}
-    defaults |= {"examples": 4, "tokens": 16, "repeats": 2} if on_cpu else {"examples": 32, "tokens": 32, "repeats": 5}
+    defaults = {"layers": 12, "width": 768, "heads": 12, "seconds": 8, "repeats": 5}
+    defaults |= {"examples": 4, "tokens": 16} if on_cpu else {"examples": 32, "tokens": 32}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     options = parser.parse_args()
