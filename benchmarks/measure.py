@@ -6,11 +6,14 @@ import resource
 import statistics
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+
+from jax_headgate._stages import jit_alone
 
 IOI = Path(__file__).parents[1] / "tests/data/reference/ioi_32.csv"
 
@@ -31,17 +34,29 @@ def typical(*calls, seconds=1.0, least=3):
     return [statistics.median(times) for times in zip(*rounds)]
 
 
+def back_to_back(*calls, **how):
+    """`typical`, with ten calls queued at a time on an accelerator, so that waking the host is not what is timed."""
+    count = 1 if jax.default_backend() == "cpu" else 10
+
+    def queued(call):
+        for _ in range(count - 1):
+            call()
+        return call()
+
+    return [seconds / count for seconds in typical(*(partial(queued, call) for call in calls), **how)]
+
+
 def matmul_rate(dtype="float32"):
     """FLOP/s of XLA's matrix product on random data: the median for the fastest of several shapes."""
     on_cpu = jax.default_backend() == "cpu"
     shapes = (
         [(1024, 768, 3072), (1024, 3072, 768), (2048, 2048, 2048)] if on_cpu else [(8192,) * 3, (16384, 4096, 8192)]
     )
-    product, repeats, rates = jax.jit(lambda a, b: jnp.matmul(a, b, precision="highest")), 1 if on_cpu else 10, []
+    product, rates = jit_alone(lambda a, b: jnp.matmul(a, b, precision="highest")), []
     for m, k, n in shapes:
         a, b = (jax.random.normal(jax.random.key(0), shape, dtype) for shape in ((m, k), (k, n)))
-        (seconds,) = typical(lambda a=a, b=b: [product(a, b) for _ in range(repeats)])
-        rates.append(2 * m * k * n * repeats / seconds)
+        (seconds,) = back_to_back(lambda a=a, b=b: product(a, b))
+        rates.append(2 * m * k * n / seconds)
     return max(rates)
 
 

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zlib
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -37,8 +38,15 @@ def random_model(name, dtype="float32"):
     # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
     pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(jnp.dtype(dtype))
 
+    def tiled(shape, offset):
+        return np.resize(np.roll(pool, offset), shape)
+
+    shared = cache(lambda shape: tiled(shape, 0))
+
     def draw(tensor):
-        values = np.resize(np.roll(pool, zlib.crc32(tensor.name.encode())), tensor.shape)
+        # A CPU may use the host's array in place, so only an accelerator gets copies of one for each shape.
+        own = jax.default_backend() == "cpu"
+        values = tiled(tensor.shape, zlib.crc32(tensor.name.encode())) if own else shared(tensor.shape)
         return values + 1 if len(tensor.shape) == 1 and tensor.name.endswith("weight") else values
 
     where = origin(name)

@@ -100,6 +100,11 @@ def main():
     options = parser.parse_args()
 
     results = {"format_version": 1, **machine(), "gating": gating.measure(), "matmul_flops": {}, "sweeps": []}
+
+    def save():
+        options.output.parent.mkdir(parents=True, exist_ok=True)
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+
     print(machine())
     gating.show(results["gating"])
     for dtype in options.dtypes:
@@ -111,20 +116,20 @@ def main():
             if found is None:
                 print(f"  {name} does not fit")
                 continue
-            results["sweeps"].append({"model": name, "dtype": dtype, **found})
-            measured = "{heads} of {of} heads in {warm_s:.3g} s, {share:.0%}".format(**found)
+            results["sweeps"].append({"model": name, "dtype": dtype, **found, "torch_heads_per_s": None})
+            save()
+            measured = "{heads} of {of} in {warm_s:.3g} s, {share:.0%}; first {first_s:.0f} s".format(**found)
             goal = 0.9 if on_cpu else 0.6
             report(f"{name}, share of matmul rate", measured, f"at least {goal:.0%}", found["share"] >= goal)
             if name == "gpt2" and not on_cpu:
                 report("gpt2, all heads", f"{found['warm_s'] * 1e3:.0f} ms", "under 100 ms", found["warm_s"] < 0.1)
+    if importlib.util.find_spec("torch"):
+        results["versions"]["torch"] = importlib.import_module("torch").__version__
     for entry in results["sweeps"]:
         entry["torch_heads_per_s"] = hook_loop(entry["model"], entry["dtype"])
         gc.collect()
         print("{model}, {dtype}: a PyTorch hook loop does {torch_heads_per_s} heads/s".format(**entry), flush=True)
-    if importlib.util.find_spec("torch"):
-        results["versions"]["torch"] = importlib.import_module("torch").__version__
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    options.output.write_text(json.dumps(results, indent=1) + "\n")
+        save()
 
 
 if __name__ == "__main__":

@@ -158,10 +158,18 @@ def gate_site(heads: jax.Array, gates: Any, reference: Any, projection: Any) -> 
     return (heads if projection is None else project(heads, projection),)
 
 
+def jit_alone(fn: Callable[..., Any]) -> Any:
+    """`jax.jit` for a program that is never part of a caller's trace, and so can have compiler options."""
+    # On a GPU, XLA would time many kernels for each product, which takes far longer than a sweep does and
+    # may choose differently in each process. These options leave the choice to cuBLAS.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(fn, compiler_options=options if jax.default_backend() == "gpu" else None)
+
+
 @lru_cache(maxsize=1024)
-def compiled(fn: Callable[..., Any], axes: tuple[int | None, ...] | None = None) -> Any:
+def compiled(fn: Callable[..., Any], axes: tuple[int | None, ...] | None = None, traced: bool = False) -> Any:
     """The one jitted program of a step, mapped over configurations if `axes` is given."""
-    return jax.jit(fn if axes is None else jax.vmap(fn, in_axes=axes))
+    return (jax.jit if traced else jit_alone)(fn if axes is None else jax.vmap(fn, in_axes=axes))
 
 
 def bind(step: Stage | Site, values: Mapping[Key, Any], gates: Any = None) -> tuple[Any, list[Any]]:
@@ -185,11 +193,14 @@ def run(
     """
     values = dict(given)
     last_use = {key: step for step in steps for key in (*step.writes, *step.reads)}
+    # Under a caller's `jit` even this is a tracer. Under `grad` or `vmap`, only some arguments are.
+    probe = jnp.negative(0)
     for step in steps:
         fn, args = bind(step, values, gates(step) if isinstance(step, Site) else None)
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((probe, args)))
         # An ungated site with nothing to project would only copy its heads.
         plain = isinstance(step, Site) and args[1] is None and step.projection is None
-        values.update(zip(step.writes, args[:1] if plain else compiled(fn)(*args)))
+        values.update(zip(step.writes, args[:1] if plain else compiled(fn, None, traced)(*args)))
         for key in () if keep is None else {*step.reads, *step.writes}:
             if last_use[key] is step and key not in (keep or ()):
                 del values[key]

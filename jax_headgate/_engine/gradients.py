@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._stages import Key, Site, bind, run, site_gates
+from .._stages import Key, Site, bind, jit_alone, run, site_gates
 from .batch import Batch
 from .experiment import Experiment
 from .journal import digest
@@ -149,4 +149,4 @@ def _pullback(fn: Callable[..., Any], wrt: tuple[int, ...]) -> Any:
 
         return jax.vjp(restricted, [_floats(args[index]) for index in wrt])[1](cotangents)[0]
 
-    return jax.jit(pull)
+    return jit_alone(pull)

@@ -1,5 +1,7 @@
 """The engine and the packed model against a plain NumPy loop."""
 
+from functools import cache
+
 import jax
 import numpy as np
 import plain
@@ -168,6 +170,20 @@ def test_threads_keep_the_callers_float64():
         effects = hg.sweep(hg.Experiment(fn, weights, x)).per_example
     wanted = [[-(x[..., h : h + 2] @ weight[h : h + 2]).sum((1, 2)) for h in (0, 2)] for weight in weights]
     np.testing.assert_allclose(effects, wanted, rtol=1e-3)
+
+
+def test_gpu_compiler_options_are_valid_and_stay_out_of_a_callers_trace(tiny_model, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for module in (_stages, batch):
+        monkeypatch.setattr(module, "compiled", cache(compiled.__wrapped__))
+    with pytest.raises(ValueError, match="top-level"):
+        jax.jit(_stages.jit_alone(abs))(1.0)
+
+    experiment, ones = tiny_model().experiment(ROWS), np.ones(plain.SHAPE, np.float32)
+    np.testing.assert_allclose(hg.sweep(experiment).per_example, plain.STORED["zero"], atol=5e-5)
+    np.testing.assert_allclose(jax.jit(lambda: experiment())(), plain.metric(ROWS, ones, "zero"), atol=5e-5)
+    slopes = jax.grad(lambda gates: experiment(gates).sum())(ones)
+    np.testing.assert_allclose(slopes, Gradients(experiment)(ones[None])[1][0, ..., 0], atol=2e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
