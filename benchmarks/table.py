@@ -81,16 +81,18 @@ def plot(results):
     entries = [(result["device"], entry) for result in results for entry in result["sweeps"]][::-1]
     figure = Figure(figsize=(9, 1.4 + 0.45 * len(entries)), layout="constrained")
     axes = figure.subplots()
-    for offset, label, rates in (
-        (0.2, "jax_headgate", [entry["heads"] / entry["warm_s"] for _, entry in entries]),
-        (-0.2, "PyTorch hook loop", [entry["torch_heads_per_s"] or float("nan") for _, entry in entries]),
+    # Dots, since a bar's length means nothing on a logarithmic axis.
+    for label, rates in (
+        ("jax_headgate", [entry["heads"] / entry["warm_s"] for _, entry in entries]),
+        ("PyTorch hook loop", [entry["torch_heads_per_s"] or float("nan") for _, entry in entries]),
     ):
-        axes.bar_label(
-            axes.barh([i + offset for i in range(len(rates))], rates, 0.4, label=label), fmt="%.4g", padding=3
-        )
+        axes.scatter(rates, range(len(rates)), label=label)
+        for row, rate in enumerate(rates):
+            axes.annotate(f"{rate:.3g}", (rate, row), (6, -3), textcoords="offset points")
     axes.set_yticks(range(len(entries)), [f"{device}\n{e['model']}, {e['dtype']}" for device, e in entries], fontsize=8)
     axes.set(xscale="log", xlabel="heads per second, on 32 prompts of 14 tokens")
     axes.margins(x=0.12)
+    axes.set_ylim(-0.5, len(entries) - 0.5)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
     figure.savefig(DOCS / "images/throughput.png", dpi=100)
 
