@@ -85,10 +85,11 @@ class Job:
             warnings = [*scores.details.get("warnings", ()), *_not_doing_task(self.study, scores)]
             scores = replace(scores, details={**scores.details, "warnings": warnings})
             if first:
-                print(scores)
                 store(scores)
                 save_run(scores, self.folder, command=args.command, overwrite=True)
-                print(f"wrote {self.folder / 'report.html'}")
+        # Last, so that a closed pipe cannot cost the files.
+        if first:
+            print(f"{scores}\nwrote {self.folder / 'report.html'}")
 
 
 def _not_doing_task(study: Study, scores: Scores) -> list[str]:

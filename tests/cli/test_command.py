@@ -102,6 +102,17 @@ def test_a_full_disk_at_the_end_loses_no_work(headgate, monkeypatch):
     assert hg.load_run("out").effect[1, 1] == pytest.approx(plain.effect(ROWS, plain.off((1, 1))).mean(), abs=2e-5)
 
 
+def test_a_closed_pipe_does_not_cost_the_files(headgate, monkeypatch):
+    def closed_after_the_first_line(text):
+        if "baseline" in text:
+            raise BrokenPipeError(32, "Broken pipe")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sys.stdout, "write", closed_after_the_first_line)
+        headgate("sweep MODEL rows.csv --out out", 1)
+    assert sorted(os.listdir("out")) == ["heads.csv", "heatmap.png", "report.html", "run.json", "scores.npz"]
+
+
 def test_another_runs_folder_is_left_alone(headgate, tmp_path):
     headgate("sweep MODEL rows.csv --out out")
     before = stored()
