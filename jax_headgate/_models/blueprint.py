@@ -76,6 +76,15 @@ class Tensor:
         return stored if self.columns is None else stored[:, list(self.columns)]
 
 
+def _refuse_quoted(name: str, value: Any) -> None:
+    """Text would not act as the value that it spells: `"false"` is true."""
+    if isinstance(value, str) and re.fullmatch(r"(?i)true|false|null|none|[-+.\d][-+.e\d]*", value):
+        raise ValueError(f"the config setting {name} is the text {value!r}: write it without quotes")
+    if isinstance(value, dict) and name != "id2label":
+        for key, item in value.items():
+            _refuse_quoted(f"{name}.{key}", item)
+
+
 class Blueprint:
     def __init__(self, config: Mapping[str, Any], stored: Collection[str] = ()) -> None:
         self._config, self._stored = config, stored
@@ -91,10 +100,17 @@ class Blueprint:
         self._kept = pruning.get("heads", {})
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        """A setting. One with no default is a size."""
         self._read.add(name)
+        value = self._config.get(name, default)
         if default is _REQUIRED and self._config.get(name) is None:
             raise ValueError(f"config.json has no {name}")
-        return self._config.get(name, default)
+        _refuse_quoted(name, value)
+        if isinstance(value, float) and value.is_integer() and not isinstance(default, float):
+            value = int(value)
+        if default is _REQUIRED and not (isinstance(value, int) and value > 0):
+            raise ValueError(f"the config setting {name} must be a whole number of at least 1, not {value!r}")
+        return value
 
     def require(self, name: str, *allowed: Any) -> None:
         """Refuse a setting unless it is absent or one of `allowed`."""

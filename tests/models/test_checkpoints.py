@@ -21,6 +21,12 @@ def assert_same_logits(folder, name):
     np.testing.assert_allclose(logits, tiny.stored(name)["logits"], atol=5e-5)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
+def test_whole_numbers_may_be_written_with_a_point(tmp_path, name):
+    floats = {key: float(value) for key, value in tiny.stored(name)["config"].items() if type(value) is int}
+    assert_same_logits(changed(tmp_path, name, **floats), name)
+
+
 def test_a_checkpoint_in_several_files(tmp_path):
     stored = tiny.stored("llama")
     assert_same_logits(tiny.write(tmp_path, stored["config"], stored["shapes"], shards=3), "llama")
@@ -51,6 +57,10 @@ def test_configs_as_transformers_4_wrote_them(tmp_path, name, config):
         ("gpt2", {"n_layer": 4}, r"lacks the tensor h\.3"),
         ("gpt2", {"n_positions": 64}, r"\(32, 16\).*\(64, 16\)"),
         ("gpt2", {"n_head": 5}, "shape"),
+        ("gpt2", {"n_head": 0}, "n_head must be a whole number"),
+        ("gpt2", {"n_head": "4"}, "n_head is the text '4'"),
+        ("gpt2", {"scale_attn_weights": "False"}, "scale_attn_weights is the text"),
+        ("llama", {"rope_parameters": {"rope_theta": "1e4"}}, r"rope_parameters\.rope_theta is the text"),
         ("gpt2", {"headgate": {"format_version": 2}}, "format version 2"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 3}}, "mscale"),
