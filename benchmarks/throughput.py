@@ -12,7 +12,6 @@ import importlib.util
 import json
 import math
 import os
-import time
 from pathlib import Path
 
 # PyTorch needs room on the same device.
@@ -23,7 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import shapes
-from measure import machine, matmul_rate, report, typical
+from measure import machine, matmul_rate, report, timed, typical
 
 import jax_headgate
 from jax_headgate._engine import device_memory
@@ -77,14 +76,9 @@ def sweep(name, dtype, rate, seconds):
         scores = jax_headgate.sweep(experiment) if stride == 1 else jax_headgate.ablate(experiment, gates=gates)
         assert np.isfinite(scores.effect).all() and scores.effect.any()
 
-    start = time.perf_counter()
-    run()
-    first = time.perf_counter() - start
-    times = []
+    first, times = timed(run)[0], []
     while sum(times) < 2:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+        times.append(timed(run)[0])
     warm = float(np.median(times))
     share = shapes.needed_work(name, sample[:, 0], PROMPTS, TOKENS) / warm / rate
     return {"heads": len(sample), "of": len(heads), "first_s": first, "warm_s": warm, "share": share}
