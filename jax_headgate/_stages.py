@@ -6,20 +6,23 @@ configurations it then reruns, under `vmap`, only the steps that a changed value
 no site feeds (a counterfactual pass, a prefix that cannot change) costs once, however many configurations
 there are.
 
+Steps are grouped into calls, each of which is compiled as one program. A rerun takes from a call only the steps
+that it needs. With the call `(attend, site, feed)` for each layer, ablating a head of layer 1 in three runs:
+
+    layer 0                 layer 1                 layer 2
+    -                       site, feed              attend, site, feed
+
 Gates inside the package are `(layers, heads, examples or 1, positions or 1)`.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from einops import rearrange
 
-from ._heads import blend
 from ._layout import Layout
 
 Key = Hashable
@@ -54,8 +57,11 @@ class Site:
     reference: Key | None = None
     """What stands in at gate 0, broadcasting against the heads; zero if `None`. No site may feed it."""
     projection: Key | None = None
-    """`(head, dim, width)` weights. If given, `result` is the projected `(*tokens, width)`, which lets the
-    engine project only one head's change."""
+    """A `Matrix` of `(head, dim, width)`. If given, `result` is the projected `(*tokens, width)`, which lets
+    the engine project only one head's change."""
+    may_differ: np.ndarray | None = None
+    """Like `position`: false for each token whose heads are known to equal their reference in the baseline.
+    If `None`, the engine compares the two, for which it must wait for the device."""
 
     @property
     def reads(self) -> tuple[Key, ...]:
@@ -66,13 +72,17 @@ class Site:
         return (self.result,)
 
 
+Call = tuple[Stage | Site, ...]
+"""Steps that are compiled together. Calls of equal structure share a program."""
+
+
 @dataclass(frozen=True, eq=False)
 class Chain:
     """The computation for one batch of examples. Every key is given or written exactly once."""
 
     given: Mapping[Key, Any]
     """Weights and inputs, as pytrees of arrays. Chains share weights by identity."""
-    steps: tuple[Stage | Site, ...]
+    calls: tuple[Call, ...]
     output: Key
     """One float32 number for each of `examples`, and then any padding."""
     examples: np.ndarray
@@ -82,6 +92,27 @@ class Chain:
     """An upper estimate of the memory that one configuration needs while its largest step runs."""
     kept_bytes: int
     """An upper estimate of all that the steps write, which the baseline keeps."""
+    redoable_bytes: int = 0
+    """The part of that in sites' heads and results. Where it is given, each site must be in one call with the
+    stages that write its heads and read its result, so that a rerun short of memory can compute both again."""
+
+    @property
+    def least_bytes(self) -> int:
+        """What running one configuration takes."""
+        return self.kept_bytes - self.redoable_bytes + self.working_bytes
+
+    @property
+    def gradient_bytes(self) -> int:
+        """What a gradient takes. It keeps only what passes between calls."""
+        return 2 * (self.kept_bytes - self.redoable_bytes) + 3 * self.working_bytes
+
+    @property
+    def steps(self) -> list[Stage | Site]:
+        return [step for call in self.calls for step in call]
+
+    @property
+    def sites(self) -> list[Site]:
+        return [step for step in self.steps if isinstance(step, Site)]
 
 
 @dataclass(frozen=True)
@@ -100,6 +131,14 @@ class Scope:
     by_position: bool = False
     first_position: int = 0
     """Every gate before this index of the position axis is 1."""
+    device: jax.Device | None = None
+    """One of those on which the chains will run, if that is known."""
+    forward_only: bool = False
+    """They will only be run, on one device: never differentiated, sharded, or traced by a caller."""
+
+    @property
+    def platform(self) -> str:
+        return jax.default_backend() if self.device is None else self.device.platform
 
 
 class Source(Protocol):
@@ -143,65 +182,3 @@ def site_gates(site: Site, gates: Any) -> Any:
     if by_position:
         picked = xp.where(xp.broadcast_to(site.position[..., None] < 0, picked.shape), 1, picked)
     return picked
-
-
-def project(heads: jax.Array, weights: jax.Array) -> jax.Array:
-    """`(*tokens, head, dim)` through `(head, dim, width)`."""
-    merged = rearrange(heads, "... head dim -> ... (head dim)")
-    return jnp.tensordot(merged, rearrange(weights, "head dim width -> (head dim) width"), 1, precision="highest")
-
-
-def gate_site(heads: jax.Array, gates: Any, reference: Any, projection: Any) -> tuple[jax.Array]:
-    """What a site computes. `gates` come from `site_gates`; `None` leaves the heads as they are."""
-    if gates is not None:
-        heads = blend(heads, gates, reference)
-    return (heads if projection is None else project(heads, projection),)
-
-
-def jit_alone(fn: Callable[..., Any]) -> Any:
-    """`jax.jit` for a program that is never part of a caller's trace, and so can have compiler options."""
-    # On a GPU, XLA would time many kernels for each product, which takes far longer than a sweep does and
-    # may choose differently in each process. These options leave the choice to cuBLAS.
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(fn, compiler_options=options if jax.default_backend() == "gpu" else None)
-
-
-@lru_cache(maxsize=1024)
-def compiled(fn: Callable[..., Any], axes: tuple[int | None, ...] | None = None, traced: bool = False) -> Any:
-    """The one jitted program of a step, mapped over configurations if `axes` is given."""
-    return (jax.jit if traced else jit_alone)(fn if axes is None else jax.vmap(fn, in_axes=axes))
-
-
-def bind(step: Stage | Site, values: Mapping[Key, Any], gates: Any = None) -> tuple[Any, list[Any]]:
-    """A step's function and its arguments."""
-    if isinstance(step, Stage):
-        return step.fn, [values[key] for key in step.reads]
-    reference = None if gates is None or step.reference is None else values[step.reference]
-    projection = None if step.projection is None else values[step.projection]
-    return gate_site, [values[step.heads], gates, reference, projection]
-
-
-def run(
-    steps: Sequence[Stage | Site],
-    given: Mapping[Key, Any],
-    gates: Callable[[Site], Any] = lambda _: None,
-    keep: Collection[Key] | None = None,
-) -> dict[Key, Any]:
-    """The values of one pass through the steps. `gates(site)` is the site's `site_gates`, or `None`.
-
-    With `keep`, every other value is dropped after the last step that uses it.
-    """
-    values = dict(given)
-    last_use = {key: step for step in steps for key in (*step.writes, *step.reads)}
-    # Under a caller's `jit` even this is a tracer. Under `grad` or `vmap`, only some arguments are.
-    probe = jnp.negative(0)
-    for step in steps:
-        fn, args = bind(step, values, gates(step) if isinstance(step, Site) else None)
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((probe, args)))
-        # An ungated site with nothing to project would only copy its heads.
-        plain = isinstance(step, Site) and args[1] is None and step.projection is None
-        values.update(zip(step.writes, args[:1] if plain else compiled(fn, None, traced)(*args)))
-        for key in () if keep is None else {*step.reads, *step.writes}:
-            if last_use[key] is step and key not in (keep or ()):
-                del values[key]
-    return values

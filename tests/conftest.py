@@ -1,9 +1,21 @@
 import os
 from functools import cache
+from importlib.metadata import version
+from pathlib import Path
 
-# Before JAX and Keras are imported.
+# All this comes before JAX and Keras are imported, and reaches the processes that tests start.
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tiny models take far longer to compile than to run. The docs' examples run without these settings.
+QUICK_COMPILING = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache/programs"),
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    # Later releases have only the slower way of generating code, and refuse this flag.
+    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+}
+for name, value in QUICK_COMPILING.items():
+    os.environ.setdefault(name, value)
 
 import jax
 import pytest
@@ -11,9 +23,13 @@ import tiny
 from hypothesis import settings
 
 import jax_headgate
+from jax_headgate import _precision
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+# Most tests allow only float32's own rounding. Those of products in terms ask for them with `tensor_cores`.
+_precision.multiplies_bfloat16 = lambda _: False
 
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -44,13 +60,25 @@ def tiny_model(checkpoint):
 def hub_model():
     """Loads a real model. Only a missing network skips the test."""
 
-    def load(name):
+    def load(name, **options):
         try:
-            return jax_headgate.load_model(name)
+            return jax_headgate.load_model(name, **options)
         except ConnectionError as error:
             pytest.skip(f"offline: {error}")
 
     return load
+
+
+@pytest.fixture
+def users_environment():
+    """For a process that compiles as a user's does."""
+    return {name: value for name, value in os.environ.items() if name not in QUICK_COMPILING}
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch):
+    """Models that are loaded in float32 multiply as on an accelerator."""
+    monkeypatch.setattr(_precision, "multiplies_bfloat16", lambda _: True)
 
 
 @pytest.fixture

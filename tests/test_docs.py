@@ -24,9 +24,9 @@ def blocks(page, language):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:python|bash)")], ids=lambda page: page.stem
 )
-def test_examples_run(page, tmp_path):
+def test_examples_run(page, tmp_path, users_environment):
     (tmp_path / "docs").symlink_to(ROOT / "docs")
-    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = {**users_environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     # The set-up commands are run by CI itself.
     commands = [["bash", "-ec", block] for block in blocks(page, "bash") if "pip install" not in block]
     for command in [[sys.executable, "-c", "\n".join(blocks(page, "python"))], *commands]:
@@ -37,10 +37,12 @@ def test_examples_run(page, tmp_path):
 
 
 @pytest.mark.docs
-def test_the_command_with_no_arguments_matches_the_reference(tmp_path, hub_model):
+def test_the_command_with_no_arguments_matches_the_reference(tmp_path, hub_model, users_environment):
     reference = json.loads((ROOT / "tests/data/reference/gpt2.ioi_32.zero.json").read_text())
     hub_model(reference["model"])
-    subprocess.run([Path(sys.executable).with_name("headgate"), "sweep"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [Path(sys.executable).with_name("headgate"), "sweep"], cwd=tmp_path, env=users_environment, check=True
+    )
     (folder,) = tmp_path.iterdir()
     np.testing.assert_allclose(jax_headgate.load_run(folder).effect, reference["effect"]["attn"], atol=1e-3)
 

@@ -11,7 +11,10 @@ import pytest
 import jax_headgate
 
 ROOT = Path(jax_headgate.__file__).parent
-ORDER = "_version _heads _layout _stages _transform _engine _scores _analysis _prompts _models _report _cli".split()  # noqa: SIM905
+ORDER = """
+    _version _pytrees _heads _layout _precision _programs _stages _calls
+    _transform _engine _scores _analysis _prompts _models _report _cli
+""".split()  # noqa: SIM905
 
 
 def test_importing_loads_no_heavy_library_and_changes_no_jax_setting():

@@ -1,7 +1,9 @@
 """What every analysis command does: check all that it can, load, run with a journal, and store."""
 
 import argparse
+import importlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,9 @@ import numpy as np
 
 from .. import _prompts
 from .._analysis.results import standard_error
-from .._engine import Experiment, Options
+from .._engine import Experiment, Options, rehearse
 from .._engine.journal import digest
-from .._models import Origin
+from .._models import Model, Origin
 from .._models.study import Study, check_rows
 from .._prompts import read_prompts
 from .._report import save_run
@@ -76,7 +78,7 @@ class Job:
         check_folder(self.folder, self.request, args.overwrite, replaced)
         if first:
             print("row 1:", self.origin.show(self.study.samples[0]))
-        model = self.origin.load(args.dtype, args.shard, args.memory)
+        model = self._load(analyse)
         self.study.settings.update(prompts=args.prompts or "bundled", request=self.request, version=__version__)
         with progress(self.folder, self.request) as journal:
             experiment = model._experiment(self.study, Options(args.memory, args.devices, progress=True))
@@ -90,6 +92,26 @@ class Job:
         # Last, so that a closed pipe cannot cost the files.
         if first:
             print(f"{scores}\nwrote {self.folder / 'report.html'}")
+
+    def _load(self, analyse: Callable[[Experiment], Scores]) -> Model:
+        """Read the weights. Meanwhile, other threads compile the analysis and import what its report needs."""
+        args = self.args
+        hollow = self.origin.hollow(args.dtype)
+        options = Options(args.memory, args.devices)
+        pool = ThreadPoolExecutor()
+        try:
+            rehearsal = None
+            # Programs for several devices are compiled as each meets them.
+            if jax.device_count() == 1:
+                rehearsal = pool.submit(rehearse, lambda: analyse(hollow._experiment(self.study, options)), pool)
+            model = self.origin.load(args.dtype, args.shard, args.memory)
+            if rehearsal is not None:
+                rehearsal.result()
+            for name in ("jax_headgate._scores.plots", "scipy.special"):
+                pool.submit(importlib.import_module, name)
+            return model
+        finally:
+            pool.shutdown(wait=False)
 
 
 def _not_doing_task(study: Study, scores: Scores) -> list[str]:

@@ -1,6 +1,8 @@
 """Parse the command line, set the process up, and turn faults into one line."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import shlex
@@ -84,6 +86,9 @@ def _set_up() -> None:
     """Settings for the whole process, which the library itself never touches."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    # What has been imported lives until the end, so the collector need not search it again and again, or at exit.
+    gc.freeze()
+    atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

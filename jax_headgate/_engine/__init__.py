@@ -5,6 +5,7 @@ from .evaluate import Effects, evaluate
 from .experiment import Experiment
 from .gradients import Gradients
 from .journal import Journal
+from .rehearsal import Hollow, rehearse
 from .runtime import Options, Runtime, device_memory, show_bytes
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Effects",
     "Experiment",
     "Gradients",
+    "Hollow",
     "Journal",
     "Options",
     "Runtime",
@@ -20,5 +22,6 @@ __all__ = [
     "device_memory",
     "evaluate",
     "full_gates",
+    "rehearse",
     "show_bytes",
 ]

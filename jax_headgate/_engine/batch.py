@@ -1,164 +1,185 @@
 """One chain on one worker: its baseline, and the reruns that start from it."""
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._heads import blend
-from .._stages import Chain, Key, Site, Source, Stage, bind, compiled, run, site_gates
+from .._calls import GatesOf, OnlyHeadOf, fuse, gated, gated_in_one_head, program_of, run, ungated
+from .._layout import Layout
+from .._programs import compiled
+from .._stages import Call, Chain, Key, Site, site_gates
 from .chunks import Chunk
 from .configs import Configs
 from .runtime import Worker
 
 
+class _Gating(enum.Enum):
+    """What a chunk's configurations do at one site."""
+
+    ONE_HEAD_EACH = enum.auto()
+    ANY = enum.auto()
+
+
+@dataclass(frozen=True)
+class _Rerun:
+    """The part of a call that must run again."""
+
+    program: Callable[..., tuple[Any, ...]]
+    reads: tuple[Key, ...]
+    writes: tuple[Key, ...]
+
+
 class Batch:
-    def __init__(self, source: Source, chain: Chain, worker: Worker) -> None:
-        self.source, self.chain, self.worker = source, chain, worker
-        self.sites = [step for step in chain.steps if isinstance(step, Site)]
-        self.fixed_steps: list[Stage | Site] = []
-        self.gated_steps: list[Stage | Site] = []
+    def __init__(self, layout: Layout, chain: Chain, worker: Worker, memory: int) -> None:
+        """`memory` is the bytes that the device has beside the weights."""
+        self.layout, self.chain, self.worker = layout, chain, worker
+        self.sites = chain.sites
+        self.fixed_calls: list[Call] = []
+        self.gated_calls: list[Call] = []
         self.gated_keys: set[Key] = set()
-        for step in chain.steps:
-            if isinstance(step, Site) or self.gated_keys.intersection(step.reads):
-                self.gated_steps.append(step)
-                self.gated_keys.update(step.writes)
-            else:
-                self.fixed_steps.append(step)
-        self._last_read = {key: step for step in self.gated_steps for key in step.reads}
+        """Those of the values that a gate can change."""
+        self._kept: set[Key] = {chain.output, *(site.result for site in self.sites)}
+        """What reruns take from the baseline."""
+        for call in chain.calls:
+            n_before = len(self.gated_keys)
+            for step in call:
+                if isinstance(step, Site) or not self.gated_keys.isdisjoint(step.reads):
+                    self.gated_keys.update(step.writes)
+                    self._kept.update(step.reads)
+            (self.gated_calls if len(self.gated_keys) > n_before else self.fixed_calls).append(call)
+
+        # Short of room for two reruns, the baseline drops what is cheap to compute again.
+        self._redone: set[Key] = set()
+        self.kept_bytes = chain.kept_bytes
+        if chain.redoable_bytes and chain.kept_bytes + 2 * chain.working_bytes > memory:
+            self._redone = {key for site in self.sites for key in (site.heads, site.result)}
+            self.kept_bytes -= chain.redoable_bytes
+            for step in chain.steps:
+                if not self._redone.isdisjoint(step.writes):
+                    self._kept.update(step.reads)
+            self._kept -= self._redone
+
+        self._reads = [{key for step in call for key in step.reads} for call in self.gated_calls]
+        self._last_read = {key: index for index, keys in enumerate(self._reads) for key in keys}
+        self._last_read[chain.output] = len(self.gated_calls)
+        self._sites_of_call = [[step for step in call if isinstance(step, Site)] for call in self.gated_calls]
+        self._call_of_site = {site: index for index, sites in enumerate(self._sites_of_call) for site in sites}
+        self._reruns: dict[tuple[Any, ...], _Rerun] = {}
 
     @cached_property
     def fixed(self) -> dict[Key, Any]:
-        """The values that no gate can change."""
+        """What the gated calls read, and no gate can change."""
         given = dict(zip(self.chain.given, self.worker.place(list(self.chain.given.values()))))
-        return run(self.fixed_steps, given, keep={*self._last_read, self.chain.output})
+        return run(self.fixed_calls, given, keep=self._last_read)
 
     @cached_property
     def baseline(self) -> dict[Key, Any]:
-        return run(self.gated_steps, self.fixed)
+        return run(self.gated_calls, self.fixed, keep=self._kept)
 
     def metric(self, output: jax.Array) -> np.ndarray:
-        """An output without its padding, on the host."""
+        """An output without its padding, on the host. This waits for the device."""
         return np.asarray(output, np.float32)[..., : len(self.chain.examples)]
 
     def head_numbers(self, site: Site) -> list[int]:
-        return list(self.source.layout.layers[site.layer].heads)
+        return list(self.layout.layers[site.layer].heads)
 
-    def movable(self, by_position: bool) -> np.ndarray:
-        """`(sites, heads, positions or 1)`: false where the head is absent, or already equals its reference.
+    def read_after(self, index: int) -> set[Key]:
+        """What the gated call of that index writes for later calls, or as the output."""
+        written = (key for step in self.gated_calls[index] for key in step.writes)
+        return {key for key in written if self._last_read.get(key, index) > index}
+
+    def movable(self, n_positions: int) -> np.ndarray:
+        """`(sites, heads, positions)`: false where the head is absent, or already equals its reference.
 
         A gate there changes nothing while all before it is unchanged, so it is not run and its effect is
-        exactly zero.
+        exactly zero. `n_positions` is 1 where gates do not vary by position.
         """
-        n_positions = len(self.source.positions) if by_position else 1
-        movable = np.zeros((len(self.sites), self.source.layout.shape[1], n_positions), bool)
-        values = self.baseline
-        flags = [None if s.reference is None else _differs(values[s.heads], values[s.reference]) for s in self.sites]
-        for index, (site, flag) in enumerate(zip(self.sites, jax.device_get(flags))):
-            shape = values[site.heads].shape[:-1]
-            differs = np.broadcast_to(True if flag is None else flag, shape)
-            position = np.broadcast_to(site.position if by_position else 0, shape[:-1])
-            *tokens, heads = np.nonzero(differs & (position >= 0)[..., None])
-            movable[index, np.array(self.head_numbers(site), int)[heads], position[tuple(tokens)]] = True
+        unknown = [site for site in self.sites if site.reference is not None and site.may_differ is None]
+        flags = [compiled(_differs)(self.baseline[site.heads], self.baseline[site.reference]) for site in unknown]
+        compared = dict(zip(unknown, jax.device_get(flags)))
+
+        movable = np.zeros((len(self.sites), self.layout.shape[1], n_positions), bool)
+        for index, site in enumerate(self.sites):
+            heads = self.head_numbers(site)
+            differs = np.ones(1, bool) if site.may_differ is None else site.may_differ[..., None]
+            differs = compared.get(site, differs)
+            if n_positions == 1:
+                movable[index, heads, 0] = differs.reshape(-1, differs.shape[-1]).any(axis=0)
+            else:
+                position = site.position[..., None]
+                differs, position, numbers = np.broadcast_arrays(differs & (position >= 0), position, heads)
+                movable[index, numbers[differs], position[differs]] = True
         return movable
 
     def launch(self, configs: Configs, chunk: Chunk) -> jax.Array:
         """Start a chunk's rerun, and return its output: `(width, examples)`, or `(examples,)` at width 1."""
         indices = np.resize(chunk.configs, chunk.width)
-        first = self.sites[chunk.start]
+        gated_layers = configs.gated_layers(indices)
+        gated_sites = {site for site in self.sites[chunk.start :] if site.layer in gated_layers}
         values = dict(self.baseline)
         changed: set[Key] = set()
-        for step in self.gated_steps[self.gated_steps.index(first) :]:
-            gates = configs.gates(indices, step.layer) if isinstance(step, Site) else None
-            if gates is None and changed.isdisjoint(step.reads):
+        for index in range(self._call_of_site[self.sites[chunk.start]], len(self.gated_calls)):
+            sites = [site for site in self._sites_of_call[index] if site in gated_sites]
+            gating = tuple((site, self._give_gates(values, site, configs, indices)) for site in sites)
+            changed_reads = frozenset(changed & self._reads[index])
+            if not gating and not changed_reads:
                 continue
-            if isinstance(step, Site):
-                results = self._gate(step, values, changed, gates, configs, indices)
-            else:
-                results = self._compute(step, values, changed, chunk.width)
-            values.update(zip(step.writes, results))
-            changed.update(step.writes)
-            for key in step.reads:
-                if self._last_read[key] is step and key != self.chain.output:
-                    values.pop(key, None)
+            case = index, changed_reads, gating, chunk.width > 1
+            if case not in self._reruns:
+                self._reruns[case] = self._plan_rerun(*case)
+            rerun = self._reruns[case]
+            values.update(zip(rerun.writes, rerun.program(*(values[key] for key in rerun.reads))))
+            changed.update(rerun.writes)
+            for key in (*changed_reads, *rerun.writes):
+                if self._last_read.get(key, index) == index:
+                    del values[key]
         return values[self.chain.output]
 
-    def _gate(
-        self,
-        site: Site,
-        values: dict[Key, Any],
-        changed: set[Key],
-        gates: np.ndarray | None,
-        configs: Configs,
-        indices: np.ndarray,
-    ) -> Sequence[Any]:
-        wide = len(indices) > 1
-        if gates is None and site.projection is None:
-            return [values[site.heads]]
-        if gates is not None:
-            gates = site_gates(site, gates[:, self.head_numbers(site)])
-        fn, args = bind(site, values, gates if wide or gates is None else gates[0])
-        if site.projection is not None and site.heads not in changed:
-            heads = configs.only_heads(indices, site.layer)
-            if heads is not None and np.isin(heads, self.head_numbers(site)).all():
-                slots = np.searchsorted(self.head_numbers(site), heads).astype(np.int32)
-                program = compiled(_project_change, (None, 0, None, None, None, 0) if wide else None)
-                return program(*args, values[site.result], slots if wide else slots[0])
-        axes = (0 if site.heads in changed else None, None if gates is None else 0, None, None)
-        return compiled(fn, axes if wide else None)(*args)
+    def _give_gates(self, values: dict[Key, Any], site: Site, configs: Configs, indices: np.ndarray) -> _Gating:
+        """Add to `values` what the site needs to know of these configurations."""
+        numbers = self.head_numbers(site)
+        # At width 1, nothing has an axis of configurations.
+        chosen = slice(None) if len(indices) > 1 else 0
+        values[GatesOf(site)] = site_gates(site, configs.gates(indices, site.layer)[:, numbers])[chosen]
+        heads = configs.only_heads(indices, site.layer)
+        if heads is None or not set(heads.tolist()) <= set(numbers):
+            return _Gating.ANY
+        values[OnlyHeadOf(site)] = np.searchsorted(numbers, heads).astype(np.int32)[chosen]
+        return _Gating.ONE_HEAD_EACH
 
-    def _compute(self, stage: Stage, values: dict[Key, Any], changed: set[Key], width: int) -> Sequence[Any]:
-        fn, args = bind(stage, values)
-        if width == 1:
-            return compiled(fn)(*args)
-        # A stage is entered with its residual stream unchanged, and passed through with it changed.
-        # Copying such an input lets both cases share one program.
-        sizes = {_size(values[key]) // width for key in stage.reads if key in changed}
-        axes: list[int | None] = []
-        for index, key in enumerate(stage.reads):
-            copy = key not in changed and key in self.streams and _size(args[index]) in sizes
-            if copy:
-                args[index] = _repeat(width)(args[index])
-            axes.append(0 if copy or key in changed else None)
-        return compiled(fn, tuple(axes))(*args)
+    def _plan_rerun(
+        self, index: int, changed_reads: frozenset[Key], gating: tuple[tuple[Site, _Gating], ...], wide: bool
+    ) -> _Rerun:
+        """Fuse the steps of one call that gates or changed values reach."""
+        gating_of = dict(gating)
+        changed, stages = set(changed_reads), []
+        for step in self.gated_calls[index]:
+            if isinstance(step, Site) and step in gating_of:
+                correctable = step.projection is not None and step.heads not in changed
+                one_head = gating_of[step] is _Gating.ONE_HEAD_EACH
+                stage = gated_in_one_head(step) if one_head and correctable else gated(step)
+            elif changed.isdisjoint(step.reads) and self._redone.isdisjoint(step.writes):
+                continue
+            else:
+                stage = ungated(step) if isinstance(step, Site) else step
+            stages.append(stage)
+            changed.update(stage.writes)
 
-    @cached_property
-    def streams(self) -> set[Key]:
-        """The keys read in a place where this stage, or one with the same program, reads a gated value."""
-        stages = [step for step in self.gated_steps if isinstance(step, Stage)]
-        slots = {(s.fn, i) for s in stages for i, key in enumerate(s.reads) if key in self.gated_keys}
-        return {key for s in stages for i, key in enumerate(s.reads) if (s.fn, i) in slots}
+        if not wide:
+            # With every result written, a whole call is the baseline's own program.
+            fused = fuse(stages)
+            return _Rerun(program_of(fused), fused.reads, fused.writes)
+        fused = fuse(stages, self.read_after(index))
+        mapped = (key in changed_reads or isinstance(key, GatesOf | OnlyHeadOf) for key in fused.reads)
+        axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+        return _Rerun(program_of(fused, axes), fused.reads, fused.writes)
 
 
-def _size(tree: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(tree))
-
-
-@lru_cache(maxsize=64)
-def _repeat(width: int) -> Any:
-    return jax.jit(lambda tree: jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (width,)), tree))
-
-
-@jax.jit
 def _differs(heads: jax.Array, reference: jax.Array) -> jax.Array:
     return (heads != jnp.broadcast_to(reference.astype(heads.dtype), heads.shape)).any(axis=-1)
-
-
-def _project_change(
-    heads: jax.Array,
-    gates: jax.Array,
-    reference: Any,
-    projection: jax.Array,
-    before: jax.Array,
-    slot: jax.Array,
-) -> tuple[jax.Array]:
-    """A site's result when only the head in `slot` is gated, from the baseline's result `before`."""
-    head = heads[..., slot, :].astype(jnp.float32)
-    if reference is not None:
-        reference = reference[..., slot, :]
-    change = (blend(head, gates[..., slot], reference) - head).astype(heads.dtype)
-    added = jnp.tensordot(change, projection[slot], 1, precision="highest", preferred_element_type=jnp.float32)
-    return ((before.astype(jnp.float32) + added).astype(before.dtype),)

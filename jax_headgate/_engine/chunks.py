@@ -1,10 +1,11 @@
 """Group gate configurations into chunks that run together."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-# A second width means compiling every stage again, which a smaller saving would not repay.
+# Each width means compiling every stage again, which a smaller saving would not repay.
 _WORTH_COMPILING = 0.96
 
 
@@ -28,23 +29,31 @@ def plan(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int
     def call(width: int) -> int:
         return overhead + width * rows
 
-    def total(width: int) -> float:
-        return sum(
-            (n_sites - start) * (len(group) // width * call(width) + min(call(width), len(group) % width * call(1)))
-            for start, group in groups.items()
-        )
+    def total(width: int, singly: bool) -> float:
+        """What is left over from full chunks fills up one more, or else may run `singly`."""
+        cost = 0
+        for start, group in groups.items():
+            n_full, n_left = divmod(len(group), width)
+            rest = min(call(width), n_left * call(1)) if singly or not n_left else call(width)
+            cost += (n_sites - start) * (n_full * call(width) + rest)
+        return cost
 
     largest = max(map(len, groups.values()), default=1)
-    width = min(range(1, max(1, min(widest, largest)) + 1), key=total)
-    if total(width) > _WORTH_COMPILING * total(1):
-        width = 1
+    widths = range(1, max(1, min(widest, largest)) + 1)
+    # From the fewest programs to the most.
+    width, singly = 1, False
+    for leftovers_singly in (False, True):
+        best = min(widths, key=partial(total, singly=leftovers_singly))
+        if total(best, leftovers_singly) < _WORTH_COMPILING * total(width, singly):
+            width, singly = best, leftovers_singly
+
     chunks = []
     for start, group in groups.items():
         for configs in np.split(group, range(width, len(group), width)):
-            if len(configs) * call(1) > call(width):
-                chunks.append(Chunk(configs, start, width, (n_sites - start) * call(width)))
-            else:
+            if singly and len(configs) * call(1) <= call(width):
                 chunks += [Chunk(one, start, 1, (n_sites - start) * call(1)) for one in configs[:, None]]
+            else:
+                chunks.append(Chunk(configs, start, width, (n_sites - start) * call(width)))
     return chunks
 
 

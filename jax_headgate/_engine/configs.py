@@ -38,8 +38,12 @@ class Dense:
         return self.array.shape[3] > 1
 
     @property
+    def n_positions(self) -> int:
+        return self.array.shape[4]
+
+    @property
     def by_position(self) -> bool:
-        return self.array.shape[4] > 1
+        return self.n_positions > 1
 
     def first_positions(self) -> np.ndarray:
         """For each configuration, the first position at which a gate is not 1."""
@@ -49,10 +53,13 @@ class Dense:
         """Which configurations gate a `(heads, positions or 1)` entry of `layer` that is `movable`."""
         return ((self.array[:, layer] != 1).any(axis=2) & movable).any(axis=(1, 2))
 
-    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
-        """`(configs, heads, examples or 1, positions or 1)`, or `None` if all are 1."""
-        gates = self.array[configs, layer]
-        return None if (gates == 1).all() else gates
+    def gated_layers(self, configs: np.ndarray) -> set[int]:
+        """The layers in which any of these configurations has a gate that is not 1."""
+        return set(np.flatnonzero((self.array[configs] != 1).any(axis=(0, 2, 3, 4))).tolist())
+
+    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray:
+        """`(configs, heads, examples or 1, positions or 1)`."""
+        return self.array[configs, layer]
 
     def only_heads(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
         """The one head of `layer` that each configuration gates; `None` if any gates several."""
@@ -90,10 +97,11 @@ class Singles:
     def touches(self, layer: int, movable: np.ndarray) -> np.ndarray:
         return (self.layers == layer) & movable[self.heads, self.positions]
 
-    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray | None:
+    def gated_layers(self, configs: np.ndarray) -> set[int]:
+        return set(self.layers[configs].tolist())
+
+    def gates(self, configs: np.ndarray, layer: int) -> np.ndarray:
         (here,) = np.nonzero(self.layers[configs] == layer)
-        if not len(here):
-            return None
         gates = np.ones((len(configs), self.n_heads, 1, self.n_positions), np.float32)
         gates[here, self.heads[configs[here]], 0, self.positions[configs[here]]] = 0
         return gates

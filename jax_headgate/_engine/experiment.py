@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._calls import run, with_gates
 from .._heads import Values
 from .._layout import Layout
-from .._stages import Scope, Site, Source, run, site_gates
+from .._stages import Scope, Site, Source, site_gates
 from .._transform import trace
 from .configs import full_gates
 from .runtime import Options, Runtime
@@ -103,7 +104,8 @@ class Experiment:
 
         metric = jnp.zeros(len(everything), jnp.float32)
         for chain in source.chains(scope):
-            output = run(chain.steps, chain.given, token_gates)[chain.output]
+            given = with_gates(chain.given, chain.sites, token_gates)
+            output = run(chain.calls, given, keep={chain.output})[chain.output]
             metric = metric.at[chain.examples].set(output[: len(chain.examples)])
         return metric
 

@@ -1,18 +1,20 @@
-"""Gradients in the gates, stage by stage.
+"""Gradients in the gates, call by call.
 
-Each stage is differentiated on its own, from the inputs that the forward pass kept. So stages of equal
-structure share one backward program, and only one stage's intermediates are in memory at a time.
+Each call is differentiated on its own, from the inputs that the forward pass kept. So calls of equal
+structure share one backward program, and only one call's intermediates are in memory at a time.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._stages import Key, Site, bind, jit_alone, run, site_gates
+from .._calls import GatesOf, as_stages, fuse, program_of, with_gates
+from .._programs import compiled
+from .._stages import Key, Site, Stage, site_gates
 from .batch import Batch
 from .experiment import Experiment
 from .journal import digest
@@ -28,8 +30,8 @@ class Gradients:
         self._source, self._runtime = experiment._source, experiment._runtime
         self._wanted = list(range(len(self._source.examples)) if examples is None else examples)
         self._chains = self._source.chains(self._runtime.scope(self._wanted, by_example=by_example))
-        self._runtime.require(max(2 * chain.kept_bytes + 3 * chain.working_bytes for chain in self._chains))
-        sites = [step for chain in self._chains for step in chain.steps if isinstance(step, Site)]
+        self._runtime.require(max(chain.gradient_bytes for chain in self._chains))
+        sites = [site for chain in self._chains for site in chain.sites]
         self.by_example = by_example and all(site.example is not None for site in sites)
         """False if it was not asked for, or if the model's tokens cannot be assigned to examples."""
         self._latest: dict[Worker, Batch] = {}
@@ -49,7 +51,7 @@ class Gradients:
         def work(worker: Worker, index: int, parts: list[int]) -> bool:
             chain = self._chains[index]
             if worker not in self._latest or self._latest[worker].chain is not chain:
-                self._latest[worker] = Batch(self._source, chain, worker)
+                self._latest[worker] = Batch(self._source.layout, chain, worker, runtime.memory)
             mine = [setting for setting in range(len(gates)) if setting % n_parts in parts]
             for setting in mine:
                 key = digest("gradient", gates[setting], chain.examples, self._wanted, self.by_example, weigh is None)
@@ -85,32 +87,19 @@ class Gradients:
             tokens = site.example.shape if self.by_example and site.example is not None else shared.shape[:-1]
             return np.ascontiguousarray(np.broadcast_to(shared, (*tokens, shared.shape[-1])))
 
-        values = run(batch.gated_steps, batch.fixed, token_gates)
+        values = with_gates(batch.fixed, batch.sites, token_gates)
+        stages = [fuse(as_stages(call, values), batch.read_after(i)) for i, call in enumerate(batch.gated_calls)]
+        for stage in stages:
+            values.update(zip(stage.writes, program_of(stage)(*(values[key] for key in stage.reads))))
+
         metric = batch.metric(values[chain.output])
         weights = np.zeros(values[chain.output].shape, np.float32)
         weights[: len(metric)] = np.where(
             np.isin(chain.examples, self._wanted), weigh(metric, chain.examples) if weigh else 1, 0
         )
-        cotangents: dict[Key, list[Any]] = {chain.output: [weights]}
-        found = []
-        for step in reversed(batch.gated_steps):
-            incoming = [cotangents.pop(key, None) for key in step.writes]
-            for key in step.writes:
-                del values[key]
-            if all(cotangent is None for cotangent in incoming):
-                continue
-            if isinstance(step, Site):
-                fn, args = bind(step, values, token_gates(step))
-                to_heads, (to_gates,) = _pullback(fn, (0, 1))(args, incoming)
-                found.append((step, to_gates))
-                outgoing = [(step.heads, to_heads)]
-            else:
-                fn, args = bind(step, values)
-                wrt = tuple(index for index, key in enumerate(step.reads) if key in batch.streams)
-                outgoing = list(zip((step.reads[index] for index in wrt), _pullback(fn, wrt)(args, incoming)))
-            for key, cotangent in outgoing:
-                if key in batch.gated_keys:
-                    cotangents[key] = _add(cotangents[key], cotangent) if key in cotangents else cotangent
+        varying = batch.gated_keys | {GatesOf(site) for site in batch.sites}
+        cotangents = _pull_back(stages, values, varying, {chain.output: [weights]})
+        found = [(site, cotangents[GatesOf(site)][0]) for site in batch.sites if GatesOf(site) in cotangents]
 
         slopes = np.zeros((*gates.shape, len(self._source.examples) if self.by_example else 1), np.float32)
         for site, to_gates in found:
@@ -118,6 +107,30 @@ class Gradients:
             owners = site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
             np.add.at(slopes[site.layer], (np.array(batch.head_numbers(site))[None], owners[:, None]), to_gates)
         return [metric, slopes[..., chain.examples] if self.by_example else slopes]
+
+
+def _pull_back(
+    stages: Sequence[Stage], values: dict[Key, Any], varying: set[Key], cotangents: dict[Key, list[Any]]
+) -> dict[Key, list[Any]]:
+    """Carry `cotangents` back through the stages to the `varying` keys that none writes, freeing `values`."""
+    # The first layer's input does not vary, but differentiating it too lets all layers share one program.
+    differentiated: dict[Callable[..., Any], set[int]] = {}
+    for stage in stages:
+        differentiated.setdefault(stage.fn, set()).update(i for i, key in enumerate(stage.reads) if key in varying)
+
+    for stage in reversed(stages):
+        incoming = [cotangents.pop(key, None) for key in stage.writes]
+        for key in stage.writes:
+            del values[key]
+        if all(cotangent is None for cotangent in incoming):
+            continue
+        places = tuple(sorted(differentiated[stage.fn]))
+        outgoing = compiled(_Pullback(stage.fn, places))([values[key] for key in stage.reads], incoming)
+        for place, cotangent in zip(places, outgoing):
+            key = stage.reads[place]
+            if key in varying:
+                cotangents[key] = compiled(_add)(cotangents[key], cotangent) if key in cotangents else cotangent
+    return cotangents
 
 
 def _floats(tree: Any) -> list[jax.Array]:
@@ -129,24 +142,24 @@ def _with_floats(tree: Any, floats: list[jax.Array]) -> Any:
     return jax.tree.map(lambda leaf: next(supply) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf, tree)
 
 
-@jax.jit
 def _add(first: Any, second: Any) -> Any:
     return jax.tree.map(jnp.add, first, second)
 
 
-@lru_cache(maxsize=1024)
-def _pullback(fn: Callable[..., Any], wrt: tuple[int, ...]) -> Any:
-    """From a step's arguments and its results' cotangents to those of the arguments in `wrt`.
+@dataclass(frozen=True)
+class _Pullback:
+    """From a stage's arguments and its results' cotangents to those of the arguments at `places`.
 
     A cotangent is a list over a value's float leaves, or `None` for a result that the metric ignores.
     """
 
-    def pull(args: list[Any], cotangents: list[Any]) -> Any:
+    fn: Callable[..., Any]
+    places: tuple[int, ...]
+
+    def __call__(self, args: list[Any], cotangents: list[Any]) -> Any:
         def restricted(floats: list[Any]) -> list[Any]:
-            varied = dict(zip(wrt, floats))
-            results = fn(*(_with_floats(arg, varied[i]) if i in varied else arg for i, arg in enumerate(args)))
+            varied = dict(zip(self.places, floats))
+            results = self.fn(*(_with_floats(arg, varied[i]) if i in varied else arg for i, arg in enumerate(args)))
             return [None if cotangent is None else _floats(result) for result, cotangent in zip(results, cotangents)]
 
-        return jax.vjp(restricted, [_floats(args[index]) for index in wrt])[1](cotangents)[0]
-
-    return jit_alone(pull)
+        return jax.vjp(restricted, [_floats(args[index]) for index in self.places])[1](cotangents)[0]

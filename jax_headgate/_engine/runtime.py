@@ -11,8 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._programs import stand_in
 from .._stages import Scope, Source
 from .journal import Journal, digest
+from .rehearsal import Hollow
 
 # Rows per matrix product past which nothing is gained, and the rows' worth that a call costs in any case.
 _CPU_ROWS, _CPU_OVERHEAD = 768, 60
@@ -66,9 +68,13 @@ class Worker:
         JAX runs one thread's programs in order, so it takes a second to use the CPU cores that a program
         leaves idle between its products. Programs that span devices must reach each in the same order.
         """
-        return 2 if len(self.devices) == 1 and self.devices[0].platform == "cpu" else 1
+        one_cpu = len(self.devices) == 1 and self.devices[0].platform == "cpu"
+        return 2 if one_cpu and stand_in.get() is None else 1
 
     def place(self, tree: Any) -> Any:
+        """The same arrays on this worker's devices. Weights are copied only once."""
+        if stand_in.get() is not None:
+            return jax.tree.map(lambda leaf: Hollow.of(leaf.shape, leaf.dtype), tree)
         leaves, structure = jax.tree.flatten(tree)
         fresh = {id(leaf): leaf for leaf in leaves if id(leaf) not in self._copies}
         if len(self.devices) == 1:
@@ -115,8 +121,19 @@ class Runtime:
             )
         self.memory = budget - weights
 
-    def scope(self, examples: Sequence[int], **kinds: Any) -> Scope:
-        return Scope(tuple(examples), self.rows, self.memory, **kinds)
+    def scope(
+        self, examples: Sequence[int], by_example: bool = False, by_position: bool = False, forward_only: bool = False
+    ) -> Scope:
+        devices = self.workers[0].devices
+        return Scope(
+            tuple(examples),
+            self.rows,
+            self.memory,
+            by_example,
+            by_position,
+            device=devices[0],
+            forward_only=forward_only and len(devices) == 1,
+        )
 
     def require(self, need: int) -> None:
         """Refuse, before it starts, work that cannot fit."""

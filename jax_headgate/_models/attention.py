@@ -7,8 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 
-from .layers import Linear, node, soft_cap, static
+from .._precision import Precision
+from .._pytrees import node, static
+from .layers import Linear
 from .positions import RelativeBias, Rotary
+from .scoring import Keys, Queries, Scoring, attend_whole
+from .tiling import Tiling
 
 KeysValues = tuple[jax.Array, jax.Array]
 
@@ -31,6 +35,14 @@ class Attention:
     cap: float | None = static(default=None)
     window: int | None = static(default=None)
 
+    @property
+    def precision(self) -> Precision:
+        return self.query.weight.precision
+
+    @property
+    def scoring(self) -> Scoring:
+        return Scoring(self.precision, self.scale, self.cap, self.window, self.relative)
+
     def normed(self, x: jax.Array) -> jax.Array:
         return x if self.norm is None else self.norm(x)
 
@@ -41,34 +53,31 @@ class Attention:
             heads = norm(heads)
         if self.rotary is not None and positions is not None:
             heads = self.rotary(heads, positions)
-        return heads.astype(linear.weight.dtype)
+        return heads
 
     def queries(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         return self._heads(self.query, x, self.query_norm, positions)
 
     def keys_values(self, x: jax.Array, positions: jax.Array | None) -> KeysValues:
-        return self._heads(self.key, x, self.key_norm, positions), self._heads(self.value, x)
+        k, v = self._heads(self.key, x, self.key_norm, positions), self._heads(self.value, x)
+        # A weight of 0 times a NaN value is NaN, which would reach other prompts. In the key, the mask stops it.
+        finite = jnp.isfinite(v)
+        return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0).astype(self.precision.dtype)
 
-    def mix(self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, distance: jax.Array) -> jax.Array:
-        """Each head's output, shaped as `q`: `(batch, query, head, dim)`.
-
-        `visible` and `distance` (the query's position minus the key's) are `(batch, query, key)`.
-        """
-        n_heads, n_keys = len(self.key_of), k.shape[2]
+    def mix(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: Keys, tiling: Tiling | None
+    ) -> jax.Array:
+        """Each head's output, shaped as `q`: `(block, query, head, dim)`. With `tiling`, there is one block."""
+        n_heads, n_kv = len(self.key_of), k.shape[2]
         if not n_heads:
-            return q
-        if self.key_of != tuple(head * n_keys // n_heads for head in range(n_heads)) or n_heads % n_keys:
+            return q.astype(self.precision.dtype)
+        if self.key_of != tuple(head * n_kv // n_heads for head in range(n_heads)) or n_heads % n_kv:
             # Pruning has left groups of unequal size.
-            k, v, n_keys = k[:, :, np.array(self.key_of)], v[:, :, np.array(self.key_of)], n_heads
-        q = rearrange(q, "batch query (kv group) dim -> batch query kv group dim", kv=n_keys)
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k, precision="highest", preferred_element_type=jnp.float32)
-        scores = soft_cap(scores * self.scale, self.cap)
-        if self.relative is not None:
-            scores += rearrange(
-                self.relative(distance), "batch query key (kv group) -> batch kv group query key", kv=n_keys
-            )
-        if self.window is not None:
-            visible &= distance < self.window
-        weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30), axis=-1)
-        mixed = jnp.einsum("bhgqk,bkhd->bhgqd", weights.astype(v.dtype), v, precision="highest")
-        return rearrange(mixed, "batch kv group query dim -> batch query (kv group) dim")
+            k, v, n_kv = k[:, :, np.array(self.key_of)], v[:, :, np.array(self.key_of)], n_heads
+        q = rearrange(q, "block query (kv group) dim -> block query kv group dim", kv=n_kv)
+        if tiling is None:
+            mixed = attend_whole(q, k, v, queries, keys, self.scoring)
+        else:
+            queries, keys = jax.tree.map(lambda x: x[0], (queries, keys))
+            mixed = tiling.attend(q[0], k[0], v[0], queries, keys, self.scoring)[None]
+        return rearrange(mixed, "block query kv group dim -> block query (kv group) dim").astype(self.precision.dtype)

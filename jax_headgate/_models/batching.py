@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from .._precision import Precision
 from .._stages import Scope
 from .forest import View
 from .layers import MLP
+from .metrics import rows_at_once
 from .network import Network, Tower
 from .packing import Pack, Packer, Stream
+from .sizes import round_up
 from .study import Study
+from .tiling import Tiling
 
 # Prompts up to this long, or within a factor of two of each other, share compiled shapes.
 _SHORT = 32
@@ -27,6 +31,7 @@ class Packed:
     examples: np.ndarray
     working_bytes: int
     kept_bytes: int
+    redoable_bytes: int
 
 
 def batches(network: Network, study: Study, scope: Scope) -> list[Packed]:
@@ -60,6 +65,8 @@ def _divide(network: Network, study: Study, scope: Scope, examples: list[int]) -
     # What each sample adds to a batch that already has the shared text.
     costs = np.maximum(added - shared * (added >= lengths), 1)
     middles = (np.cumsum(costs) - costs / 2) / costs.sum()
+    longest = max(len(study.samples[i].prompt.tokens) + study.n_fed(study.samples[i]) for i in examples)
+    tiling = _tiling(network, scope, longest)
     count = math.ceil(len(whole) / max(scope.rows, _SHARED_PART * shared))
     while True:
         parts = np.arange(len(examples)) if count >= len(examples) else (middles * count).astype(int)
@@ -70,17 +77,30 @@ def _divide(network: Network, study: Study, scope: Scope, examples: list[int]) -
                 packers[part].add(example)
             packers = [packer for packer in packers if packer.examples]
         block_sizes: dict[str, int] = {}
-        packs = _one_shape([packer.pack(block_sizes) for packer in packers])
-        working, kept = _bytes(network, study, packs[0])
+        packs = _one_shape([packer.pack(block_sizes, tiling) for packer in packers])
+        working, kept, redoable = _bytes(network, study, packs[0])
         excess = (2 * kept + 3 * working) / scope.memory
         if excess <= 1 or count >= len(examples):
-            return [Packed(pack, np.array(packer.examples), working, kept) for pack, packer in zip(packs, packers)]
+            members = (np.array(packer.examples) for packer in packers)
+            return [Packed(pack, examples, working, kept, redoable) for pack, examples in zip(packs, members)]
         count = max(count + 1, math.ceil(count * excess))
 
 
+def _tiling(network: Network, scope: Scope, length: int) -> Tiling | None:
+    """How attention is tiled for sequences of up to `length` tokens; `None` if they are too short for that."""
+    tiling = Tiling.plain(scope.platform)
+    if scope.forward_only and scope.device is not None:
+        scorings = [block.attention.scoring for block in network.blocks]
+        tiling = Tiling.fastest(scope.device, scorings, network.blocks[0].layer.head_dim, length)
+    return tiling if length > tiling.longest_whole else None
+
+
 def _one_shape(packs: list[Pack]) -> list[Pack]:
-    """Pad every array with zeros to the largest of its kind."""
-    shapes = [np.max([leaf.shape for leaf in same], axis=0) for same in zip(*map(jax.tree.leaves, packs))]
+    """Pad every array with zeros to the largest of its kind, and on to a common size."""
+    shapes = []
+    for same in zip(*map(jax.tree.leaves, packs)):
+        largest = np.max([leaf.shape for leaf in same], axis=0).tolist()
+        shapes.append(np.array([round_up(size) for size in largest]))
     structure = jax.tree.structure(packs[0])
     return [jax.tree.unflatten(structure, map(_padded, jax.tree.leaves(pack), shapes)) for pack in packs]
 
@@ -89,8 +109,8 @@ def _padded(leaf: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return np.pad(leaf, [(0, extra) for extra in shape - leaf.shape])
 
 
-def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int]:
-    """`Chain.working_bytes` and `Chain.kept_bytes`, counting every value as float32."""
+def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int, int]:
+    """A chain's `working_bytes`, `kept_bytes` and `redoable_bytes`, counting every value as float32."""
     width = network.readout.weight.shape[1]
     mlps = jax.tree.leaves(network.blocks, is_leaf=lambda part: isinstance(part, MLP))
     hidden = max(max(mlp.up.weight.shape) for mlp in mlps if isinstance(mlp, MLP))
@@ -102,7 +122,9 @@ def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int]:
             return 0
         blocks, queries = view.rows.shape
         keys = sum(part.rows.shape[1] for part in (view.own, view.earlier) if part is not None)
-        return blocks * (3 * n_heads * queries * keys + merged * (4 * keys + 3 * queries))
+        # Of the scores, tiles hold one at a time. A gradient keeps the running sums of one row of them.
+        scores = queries * keys if view.tiling is None else view.tiling.size**2
+        return blocks * (3 * n_heads * scores + merged * (4 * keys + 3 * queries))
 
     def working(stream: Stream) -> int:
         mixing = max(attention(stream.view), attention(stream.cross_view)) + 4 * merged * len(stream.tokens)
@@ -111,11 +133,15 @@ def _bytes(network: Network, study: Study, pack: Pack) -> tuple[int, int]:
     def kept(tower: Tower | None, stream: Stream | None, per_token: int) -> int:
         return 0 if tower is None or stream is None else len(tower.blocks) * len(stream.tokens) * per_token
 
-    logits = (
-        0 if study.metric.cancels else (6 if study.kind == "kl" else 3) * len(pack.asked) * len(network.readout.weight)
-    )
+    n_outputs = network.readout.weight.shape[0]
+    copies = 0 if study.metric.cancels else 6 if study.kind == "kl" else 3
+    logits = copies * min(len(pack.asked), rows_at_once(n_outputs)) * n_outputs
     most = max(logits, *(working(stream) for stream in (pack.live, pack.frozen, pack.encoder) if stream is not None))
     per_token = 2 * width + merged * (1 + (study.ablation in ("patch", "template")))
     total = kept(network.tower, pack.live, per_token) + kept(network.encoder, pack.encoder, per_token)
     total += kept(network.tower, pack.frozen, 2 * merged) + kept(network.tower, pack.encoder, merged)
-    return 4 * most, 4 * total
+    if network.precision is Precision.SPLIT:
+        # A weight's terms are set side by side for each product, once for all configurations.
+        total += 2 * width * hidden
+    redoable = kept(network.tower, pack.live, width + merged) + kept(network.encoder, pack.encoder, width + merged)
+    return 4 * most, 4 * total, 4 * redoable

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 TOKENIZER_FILES = (
@@ -20,6 +21,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -139,6 +141,9 @@ class Checkpoint:
                     header = handle.get_slice(name)
                     found[plain] = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
         return found
+
+    def dtype(self, name: str) -> np.dtype:
+        return np.dtype(FLOAT_TYPES[self.tensors[name].dtype])
 
     def read(self, name: str) -> np.ndarray:
         # Pages of an open file count as resident memory, so keeping it open would hold the weights twice.

@@ -2,6 +2,7 @@
 
 Matrix products run over a flat list of nodes, which has no padding between prompts. Only attention needs
 sequences again: `View` gathers nodes into equal blocks of queries, each with the keys that they can see.
+Where sequences are long, that would copy each key many times, so they stay one block, which is computed in tiles.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .layers import node
+from .._pytrees import node, static
+from .scoring import Keys, Queries
+from .sizes import round_up
+from .tiling import Tiling
 
 # Gathering a token costs about as much as scoring this many keys against it.
 _GATHER_COST = 16
@@ -99,28 +103,24 @@ class Table:
 
 
 @node
-class Keys:
-    """Each is `(block, key)`. Padding is all zeros, which no query sees."""
-
+class GatheredKeys:
     rows: Any
-    depth: Any
-    low: Any
-    high: Any
+    """`(block, key)`, into the list of keys."""
+    keys: Keys
 
 
 @node
 class View:
     rows: Any
     """`(block, query)`, into the list of queries."""
-    depth: Any
-    mark: Any
-    """What is compared with a key's `low` and `high`."""
-    own: Keys | None
+    queries: Queries
+    own: GatheredKeys | None
     """Keys computed in the same pass."""
-    earlier: Keys | None
+    earlier: GatheredKeys | None
     """Keys from another pass: the frozen nodes', or the encoder's."""
     back: Any
-    """`(queries, 2)`: each one's block and place in it."""
+    """`(queries,)`: where each one is in the blocks, laid end to end."""
+    tiling: Tiling | None = static()
 
 
 def blocks(spans: Sequence[Span], size: int) -> list[list[Span]]:
@@ -150,7 +150,8 @@ def block_size(forest: Forest, spans: Sequence[Span]) -> int:
         return len(packed) * (size * keys + _GATHER_COST * (size + keys))
 
     longest, typical = int(lengths.max()), int(np.quantile(lengths, 0.9, method="lower"))
-    return min(sorted({longest, typical, *(size for size in (32, 128) if size < lengths.sum())}), key=cost)
+    sizes = {round_up(longest), round_up(typical), *(size for size in (32, 128) if size < lengths.sum())}
+    return min(sorted(sizes), key=cost)
 
 
 def _seen(forest: Forest, block: list[Span]) -> np.ndarray:
@@ -158,18 +159,23 @@ def _seen(forest: Forest, block: list[Span]) -> np.ndarray:
 
 
 def view(
-    forest: Forest, spans: Sequence[Span], size: int, query_row: np.ndarray, encoder: Forest | None = None
+    forest: Forest, spans: Sequence[Span], shape: int | Tiling, query_row: np.ndarray, encoder: Forest | None = None
 ) -> View:
-    """Attention for `spans`, over their own forest, or over `encoder`. `query_row` numbers their nodes."""
+    """Attention for `spans`, over their own forest, or over `encoder`. `query_row` numbers their nodes.
+
+    `shape` is the number of queries in a block, or how to tile a single block that holds them all.
+    """
+    n_queries = sum(span.stop - span.start for span in spans)
+    size, tiling = (max(1, n_queries), shape) if isinstance(shape, Tiling) else (shape, None)
     table, packed = forest.table, blocks(spans, size)
     rows, depth, mark = np.zeros((3, len(packed), size), np.int32)
-    back = np.zeros((sum(span.stop - span.start for span in spans), 2), np.int32)
+    back = np.zeros(n_queries, np.int32)
     own, earlier = [], []
     for index, block in enumerate(packed):
         nodes = np.concatenate([span.path[span.start : span.stop] for span in block])
         used = np.s_[index, : len(nodes)]
         rows[used], depth[used], mark[used] = query_row[nodes], table.depth[nodes], table.low[nodes]
-        back[query_row[nodes], 0], back[query_row[nodes], 1] = index, np.arange(len(nodes))
+        back[query_row[nodes]] = index * size + np.arange(len(nodes))
         if encoder is None:
             seen = _seen(forest, block)
             elsewhere = table.frozen[seen] != table.frozen[nodes[0]]
@@ -181,10 +187,11 @@ def view(
             mark[used] = encoder.table.low[firsts]
             earlier.append(np.unique(np.concatenate(contexts)))
     source = table if encoder is None else encoder.table
-    return View(rows, depth, mark, None if encoder is not None else _keys(table, own), _keys(source, earlier), back)
+    own_keys = _keys(table, own) if encoder is None else None
+    return View(rows, Queries(mark, depth), own_keys, _keys(source, earlier), back, tiling)
 
 
-def _keys(table: Table, blocks: list[np.ndarray]) -> Keys:
+def _keys(table: Table, blocks: list[np.ndarray]) -> GatheredKeys:
     columns = np.zeros((4, len(blocks), max(map(len, blocks), default=0)), np.int32)
     for index, nodes in enumerate(blocks):
         columns[:, index, : len(nodes)] = (
@@ -193,4 +200,5 @@ def _keys(table: Table, blocks: list[np.ndarray]) -> Keys:
             table.low[nodes],
             table.high[nodes],
         )
-    return Keys(*columns)
+    rows, depth, low, high = columns
+    return GatheredKeys(rows, Keys(low, high, depth))

@@ -1,17 +1,17 @@
 """The layers that families share, apart from attention. Each is a pytree of its weights.
 
-The residual stream and all normalisation are float32. Matrix products take the weights' dtype.
+The residual stream and all normalisation are float32. `Matrix` decides how products are computed.
 """
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-T = TypeVar("T")
+from .._precision import Matrix
+from .._pytrees import node, static
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
@@ -21,17 +21,6 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": jax.nn.silu,
     "tanh": jnp.tanh,
 }
-
-
-def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """A field that is part of the compiled program rather than an argument to it."""
-    return dataclasses.field(default=default, metadata={"static": True})
-
-
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def node(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls))
 
 
 def across(vector: jax.Array, x: jax.Array) -> jax.Array:
@@ -55,9 +44,8 @@ class Linear:
     input_axis: int = static(default=1)
     """Weights stay as the checkpoint stores them: transposing would double the time to load."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        product = jnp.tensordot(x.astype(self.weight.dtype), self.weight, (-1, self.input_axis), precision="highest")
-        return add_bias(product, self.bias)
+    def __call__(self, x: jax.Array, *, coarse: bool = False) -> jax.Array:
+        return add_bias(self.weight.multiply(x, self.input_axis, coarse=coarse), self.bias)
 
 
 @node
@@ -103,9 +91,11 @@ class MLP:
     gate: Linear | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        # The hidden layer is the largest array in a block, and is rounded for the next product in any case.
+        hidden = self.up(x, coarse=True)
         if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+            return self.down(self.activation(hidden))
+        return self.down(self.activation(self.gate(x, coarse=True)) * hidden)
 
 
 @node
@@ -138,9 +128,10 @@ class Embedding:
         return x if self.norm is None else self.norm(x)
 
 
-def _rows(table: jax.Array, index: jax.Array) -> jax.Array:
+def _rows(table: Matrix | jax.Array, index: jax.Array) -> jax.Array:
+    array = jnp.asarray(table.array if isinstance(table, Matrix) else table)
     # An index past the table gives NaN. JAX's default is the last row, which would look plausible.
-    return table.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+    return array.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
 
 
 @node
@@ -160,8 +151,7 @@ class Readout:
         return x * self.scale
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        features = self._features(x).astype(self.weight.dtype)
-        logits = jnp.tensordot(features, self.weight, (-1, 1), precision="highest", preferred_element_type=jnp.float32)
+        logits = self.weight.multiply(self._features(x), input_axis=1)
         return soft_cap(add_bias(logits, self.bias), self.cap)
 
     def pick(self, x: jax.Array, rows: jax.Array, outputs: jax.Array) -> jax.Array:

@@ -2,15 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .layers import Readout, node
+from .._pytrees import node
+from .layers import Readout
+from .tiles import into_tiles
 
 METRICS = ("logprob", "accuracy", "loss", "kl")
 Custom = Callable[[jax.Array, jax.Array], jax.Array]
+
+# A long text's logits would be far larger than all else, so about this many exist at a time.
+_LOGITS_AT_ONCE = 2**25
+
+
+def rows_at_once(n_outputs: int) -> int:
+    """For how many tokens the logits are computed together: a power of two."""
+    return 2 ** (max(1, _LOGITS_AT_ONCE // n_outputs).bit_length() - 1)
 
 
 @node
@@ -37,17 +48,15 @@ class Metric:
 
     def __call__(self, readout: Readout, x: jax.Array, asked: Questions, baseline: Any = None) -> tuple[jax.Array]:
         if callable(self.kind):
-            return (_custom(self.kind, readout(x[asked.first]), asked.example),)
+            return (_in_blocks(partial(_custom, self.kind, readout), readout, x[asked.first], asked.example),)
         if self.kind == "kl":
-            before, after = (jax.nn.log_softmax(readout(stream[asked.first])) for stream in (baseline, x))
-            return ((jnp.exp(before) * (before - after)).sum(-1),)
+            return (_in_blocks(partial(_divergence, readout), readout, baseline[asked.first], x[asked.first]),)
 
         compared = asked.real.shape[1] == 2
         if self.cancels:
             by_token = readout.pick(x, asked.rows, asked.outputs)
         else:
-            logits = readout(x)
-            by_token = logits[asked.rows, asked.outputs] - jax.nn.logsumexp(logits, axis=-1)[asked.rows]
+            by_token, likeliest = _log_probabilities(readout, x, asked)
         by_answer = jnp.where(asked.real, by_token, 0).sum(-1)
         real = asked.real[..., 0]
         by_side = jax.nn.logsumexp(jnp.where(real, by_answer, -1e30), axis=-1)
@@ -59,13 +68,49 @@ class Metric:
             if compared:
                 right = margin > 0
             else:
-                greedy = ((logits.argmax(-1)[asked.rows] == asked.outputs) | ~asked.real).all(-1)
+                greedy = ((likeliest == asked.outputs) | ~asked.real).all(-1)
                 right = (greedy & real).any((1, 2))
             return (jnp.where(jnp.isnan(margin), jnp.nan, right.astype(jnp.float32)),)
         return (margin,)
 
 
-def _custom(metric: Custom, logits: jax.Array, examples: jax.Array) -> jax.Array:
+def _log_probabilities(readout: Readout, x: jax.Array, asked: Questions) -> tuple[jax.Array, jax.Array]:
+    """For each entry of `asked.rows`: the log-probability of its output, and the likeliest output there."""
+
+    def read(x: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logits = readout(x)
+        return logits[rows, asked.outputs] - jax.nn.logsumexp(logits, axis=-1)[rows], logits.argmax(-1)[rows]
+
+    size = rows_at_once(readout.weight.shape[0])
+    if len(x) <= size:
+        return read(x, asked.rows)
+
+    @jax.checkpoint
+    def read_block(found: Any, block: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
+        x, number = block
+        here = asked.rows // size == number
+        return jax.tree.map(partial(jnp.where, here), read(x, asked.rows % size), found), None
+
+    blocks = into_tiles(x, size)
+    nothing = jnp.zeros(asked.rows.shape, jnp.float32), jnp.zeros(asked.rows.shape, int)
+    return jax.lax.scan(read_block, nothing, (blocks, jnp.arange(len(blocks), dtype=jnp.int32)))[0]
+
+
+def _in_blocks(fn: Callable[..., jax.Array], readout: Readout, *by_example: jax.Array) -> jax.Array:
+    """`fn(*by_example)`, for only so many examples at a time."""
+    count, size = len(by_example[0]), rows_at_once(readout.weight.shape[0])
+    if count <= size:
+        return fn(*by_example)
+    return jax.lax.map(jax.checkpoint(lambda block: fn(*block)), into_tiles(by_example, size)).ravel()[:count]
+
+
+def _divergence(readout: Readout, baseline: jax.Array, x: jax.Array) -> jax.Array:
+    before, after = jax.nn.log_softmax(readout(baseline)), jax.nn.log_softmax(readout(x))
+    return (jnp.exp(before) * (before - after)).sum(-1)
+
+
+def _custom(metric: Custom, readout: Readout, x: jax.Array, examples: jax.Array) -> jax.Array:
+    logits = readout(x)
     with jax.default_matmul_precision("highest"):
         values = jnp.asarray(jax.vmap(metric)(logits, examples))
     if values.ndim != 1:

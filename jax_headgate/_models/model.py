@@ -12,17 +12,19 @@ import numpy as np
 
 from .._engine import Experiment, Options, Runtime
 from .._layout import Layout
+from .._precision import Precision
+from .._programs import compiled
 from .._prompts import Row, read_prompts
 from .._prompts.tokens import Tokenizer
+from .._pytrees import node, static
 from .checkpoint import Checkpoint
 from .families import describe
-from .layers import node, static
 from .metrics import Custom
 from .network import Network
 from .samples import Encoder, Sample
 from .source import PromptSource
 from .study import Study, check_rows, check_samples
-from .weights import check_tensors, materialise
+from .weights import check_tensors, hollow, materialise
 
 ModelName = str | os.PathLike[str]
 
@@ -44,14 +46,21 @@ class Origin:
         return network
 
     def load(self, dtype: Any = "float32", shard: bool | None = None, memory: int | None = None) -> "Model":
-        name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
-        if name not in ("float32", "bfloat16"):
-            raise ValueError(f"dtype must be float32 or bfloat16, not {name}")
-        read = self.checkpoint.read
-        return Model(
-            materialise(self.placeholders(), lambda tensor: read(tensor.name), jnp.dtype(name), shard, memory),
-            self,
+        precision, checkpoint = Precision.choose(dtype, jax.local_devices()[0]), self.checkpoint
+        network = materialise(
+            self.placeholders(),
+            lambda tensor: checkpoint.read(tensor.name),
+            lambda tensor: checkpoint.dtype(tensor.name),
+            precision,
+            shard,
+            memory,
         )
+        return Model(network, self)
+
+    def hollow(self, dtype: Any) -> "Model":
+        """What `load` gives, with the weights' shapes but no numbers."""
+        precision = Precision.choose(dtype, jax.local_devices()[0])
+        return Model(hollow(self.placeholders(), lambda tensor: self.checkpoint.dtype(tensor.name), precision), self)
 
     def study(self, rows: Sequence[Row], ablation: str, metric: str | Custom, bos: bool, verbatim: bool) -> Study:
         check_rows(rows, ablation, metric)
@@ -127,7 +136,7 @@ class Model:
         segments = jnp.zeros_like(tokens) if segments is None else jnp.asarray(segments)
         if not mask.shape == segments.shape == tokens.shape:
             raise ValueError(f"mask {mask.shape} and segments {segments.shape} must be shaped as tokens {tokens.shape}")
-        return _forward(
+        return compiled(Network.__call__, traced=True)(
             network, tokens, mask, segments, None if decoder_tokens is None else jnp.asarray(decoder_tokens)
         )
 
@@ -158,17 +167,14 @@ class Model:
         return self._experiment(study, Options.checked(memory, devices, progress))
 
     def _experiment(self, study: Study, options: Options) -> Experiment:
-        study.settings["dtype"] = self._network.readout.weight.dtype.name
+        study.settings["dtype"] = self._network.precision.dtype.name
         source = PromptSource(self._network, study)
         if study.ablation in ("mean", "template"):
-            source = source.with_means(Runtime(source, options).scope(range(len(study.samples))))
+            source = source.with_means(Runtime(source, options))
         return Experiment._of(source, options)
 
     def __repr__(self) -> str:
         return f"Model({self._origin.checkpoint.name!r}, {len(self.layout.names)} heads in {len(self.layout)} layers)"
-
-
-_forward = jax.jit(Network.__call__)
 
 
 def load_model(
@@ -178,7 +184,7 @@ def load_model(
 
     Args:
         revision: a branch, tag or commit on the hub.
-        dtype: `"float32"` or `"bfloat16"`, for weights and matrix products.
+        dtype: the accuracy wanted, `"float32"` or `"bfloat16"`. The second is faster on an accelerator.
         shard: split the weights over all local devices. By default, only if one cannot hold them.
     """
     return Origin(model, revision).load(dtype, shard)

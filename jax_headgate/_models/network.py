@@ -5,10 +5,15 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from .._calls import project
 from .._layout import Layer, Layout
-from .._stages import project
+from .._precision import Precision
+from .._pytrees import node, static
+from .._transform import mark
 from .attention import Attention
-from .layers import Embedding, Readout, add_bias, node, static
+from .layers import Embedding, Readout, add_bias
+from .scoring import Keys, Queries
+from .tiling import Tiling
 
 Task = Literal["causal", "masked", "classifier", "seq2seq"]
 
@@ -38,18 +43,45 @@ class Tower:
 
     def __call__(self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, context: Any = None) -> jax.Array:
         """`(batch, time, width)`. `context` is the encoder's output and its mask."""
-        positions = jnp.maximum(jnp.cumsum(mask.astype(jnp.int32), axis=1) - 1, 0)
-        distance = positions[:, :, None] - positions[:, None, :]
-        visible = mask[:, None, :] & ((distance >= 0) | (not self.causal))
+        positions = _positions(mask)
         x = self.embedding(tokens, positions, segments)
         for block in self.blocks:
             attention = block.attention
             normed = attention.normed(x)
-            k, v = attention.keys_values(context[0] if block.cross else normed, positions)
-            seen = context[1][:, None, :] if block.cross else visible
-            heads = attention.mix(attention.queries(normed, positions), k, v, seen, distance)
-            x = block.after(x, add_bias(project(heads, block.projection), block.bias))
+            read, real = context if block.cross else (normed, mask)
+            k, v = attention.keys_values(read, positions)
+            causal = self.causal and not block.cross
+            heads = _mix_rows(attention, attention.queries(normed, positions), k, v, positions, real, causal)
+            if block.layer.heads:
+                # Products in terms and attention in tiles are beyond what the transform finds by itself.
+                merged = heads.reshape(*heads.shape[:2], -1)
+                heads = mark(merged, len(block.layer.heads), stack=block.layer.stack).reshape(heads.shape)
+            x = block.after(x, add_bias(project(heads, block.projection)[0], block.bias))
         return x if self.norm is None else self.norm(x)
+
+
+def _positions(mask: jax.Array) -> jax.Array:
+    """Each token's index among the real ones of its row."""
+    return jnp.maximum(jnp.cumsum(mask.astype(jnp.int32), axis=1) - 1, 0)
+
+
+def _mix_rows(
+    attention: Attention, q: jax.Array, k: jax.Array, v: jax.Array, depth: jax.Array, real: jax.Array, causal: bool
+) -> jax.Array:
+    """Attention within each row of a padded batch, from queries at `depth` to the keys that are `real`."""
+    # Each row has marks of its own, so that rows can also be laid end to end.
+    span = max(q.shape[1], k.shape[1])
+    first = 1 + span * jnp.arange(len(q), dtype=jnp.int32)[:, None]
+    key_depth = _positions(real)
+    low = first + key_depth if causal else first
+    keys = Keys(low=jnp.where(real, low, 0), high=jnp.where(real, first + span, 0), depth=key_depth)
+    queries = Queries(mark=first + depth, depth=depth)
+    tiling = Tiling.plain(jax.default_backend())
+    if span <= tiling.longest_whole:
+        return attention.mix(q, k, v, queries, keys, None)
+    shape = q.shape
+    q, k, v, queries, keys = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[None], (q, k, v, queries, keys))
+    return attention.mix(q, k, v, queries, keys, tiling).reshape(shape)
 
 
 @node
@@ -68,6 +100,10 @@ class Network:
     @property
     def blocks(self) -> tuple[Block, ...]:
         return (self.encoder.blocks if self.encoder else ()) + self.tower.blocks
+
+    @property
+    def precision(self) -> Precision:
+        return self.readout.weight.precision
 
     @property
     def layout(self) -> Layout:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from .._pytrees import node
 from .._stages import Scope
 from .forest import Forest, Span, View, block_size, view
-from .layers import node
 from .metrics import Questions
 from .samples import Sample
 from .study import Study
+from .tiling import Tiling
 
 
 @node
@@ -31,6 +32,8 @@ class Stream:
     """The row in a table of means."""
     count: Any
     """The weight in that mean."""
+    sees_a_change: Any
+    """Whether the token attends to any, itself included, that is different in the counterfactual."""
     view: View
     cross_view: View | None
 
@@ -42,6 +45,8 @@ class Pack:
     encoder: Stream | None
     asked: Any
     """The live nodes whose logits are needed."""
+    asked_is_real: Any
+    """False on the padding of `asked`."""
     asked_view: View
     questions: Questions
 
@@ -111,8 +116,11 @@ class Packer:
             count = max(count, len(tokens) if same.all() else int(same.argmin()))
         return count
 
-    def pack(self, sizes: dict[str, int]) -> Pack:
-        """`sizes` holds the attention block sizes, chosen on first use, that batches of one shape share."""
+    def pack(self, sizes: dict[str, int], tiling: Tiling | None) -> Pack:
+        """`sizes` holds the attention block sizes, chosen on first use, that batches of one shape share.
+
+        With `tiling`, attention is computed in tiles instead.
+        """
         forest = self.forest
         asked = np.array(sorted(self._asked))
         asked_row = np.zeros(len(forest), np.int32)
@@ -121,24 +129,31 @@ class Packer:
         for path, depth in map(self._asked.__getitem__, asked.tolist()):
             follows = spans and spans[-1].path is path and spans[-1].stop == depth
             spans.append(Span(path, spans.pop().start if follows else depth, depth + 1))
-        if "asked" not in sizes:
-            sizes["asked"] = block_size(forest, spans)
+
+        def shape_of(name: str, forest: Forest, spans: list[Span]) -> int | Tiling:
+            if tiling is not None:
+                return tiling
+            if spans and name not in sizes:
+                sizes[name] = block_size(forest, spans)
+            return sizes.get(name, 1)
+
+        def stream(name: str, forest: Forest, frozen: bool) -> Stream:
+            own = [span for span in forest.spans if forest.frozen[span.path[span.start]] == frozen]
+            return self._stream(forest, frozen, own, shape_of(name, forest, own))
+
         return Pack(
-            self._stream(forest, False, sizes, "live"),
-            self._stream(forest, True, sizes, "frozen"),
-            None if self.encoder is None else self._stream(self.encoder, False, sizes, "encoder"),
+            stream("live", forest, frozen=False),
+            stream("frozen", forest, frozen=True),
+            None if self.encoder is None else stream("encoder", self.encoder, frozen=False),
             forest.table.row[asked],
-            view(forest, spans, sizes["asked"], asked_row),
+            np.ones(len(asked), bool),
+            view(forest, spans, shape_of("asked", forest, spans), asked_row),
             self._questions(asked_row),
         )
 
-    def _stream(self, forest: Forest, frozen: bool, sizes: dict[str, int], name: str) -> Stream:
+    def _stream(self, forest: Forest, frozen: bool, spans: list[Span], shape: int | Tiling) -> Stream:
         study, table = self.study, forest.table
         mine = table.frozen == frozen
-        spans = [span for span in forest.spans if table.frozen[span.path[span.start]] == frozen]
-        if spans and name not in sizes:
-            sizes[name] = block_size(forest, spans)
-        size = sizes.get(name, 1)
         example, depth = np.array(forest.example, np.int32)[mine], table.depth[mine]
         owners, owner = np.unique(example, return_inverse=True)
         samples = [study.samples[index] for index in owners]
@@ -156,9 +171,22 @@ class Packer:
             start + depth + 1,
             group + depth if study.templates else group,
             np.bincount(np.concatenate(self._counted[forest]), minlength=len(forest))[mine].astype(np.float32),
-            view(forest, spans, size, table.row),
-            view(forest, spans, size, table.row, self.encoder) if decoder else None,
+            self._sees_a_change(forest)[mine],
+            view(forest, spans, shape, table.row),
+            view(forest, spans, shape, table.row, self.encoder) if decoder else None,
         )
+
+    def _sees_a_change(self, forest: Forest) -> np.ndarray:
+        seen = np.zeros(len(forest), bool)
+        own, context = _differs(forest), _differs(self.encoder or forest)
+        for span in forest.spans:
+            if span.context is not None:
+                seen[span.path] = context[span.context].any()
+            elif forest.causal:
+                seen[span.path] = np.logical_or.accumulate(own[span.path])
+            else:
+                seen[span.path] = own[span.path].any()
+        return seen
 
     def _questions(self, asked_row: np.ndarray) -> Questions:
         sides = [side for terms in self._terms for side in terms]
@@ -171,6 +199,12 @@ class Packer:
                     at = np.s_[example, side, alternative, : len(outputs)]
                     rows[at], tokens[at], real[at] = asked_row[nodes], outputs, True
         return Questions(rows, tokens, real, asked_row[self._firsts], np.array(self.examples, np.int32))
+
+
+def _differs(forest: Forest) -> np.ndarray:
+    """Which nodes have another token or segment in the counterfactual."""
+    content = np.array(forest.content, np.int32)
+    return (content[:, :2] != content[:, 2:]).any(axis=1)
 
 
 def _plain(tokens: Sequence[int]) -> list[tuple[int, int, int, int]]:

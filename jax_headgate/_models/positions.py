@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .layers import node, static
+from .._pytrees import Array, node, static
 
 
 @node
@@ -65,14 +65,14 @@ class RelativeBias:
     """Distances from here on share the last bucket."""
     two_sided: bool = static()
 
-    def __call__(self, distance: jax.Array) -> jax.Array:
+    def __call__(self, distance: Array) -> jax.Array:
         """`(*distance.shape, head)`, where distance is the query's position minus the key's."""
-        per_side = len(self.table) // (1 + self.two_sided)
+        per_side = self.table.shape[0] // (1 + self.two_sided)
         exact = per_side // 2
         # On the host, so that no device's logarithm can move a distance across a bucket's edge.
         near = np.arange(self.reach + 1, dtype=np.float32)
         spread = np.log(np.maximum(near, 1) / exact) / np.float32(math.log(self.reach / exact)) * (per_side - exact)
         buckets = np.where(near < exact, near, np.minimum(exact + np.trunc(spread), per_side - 1)).astype(np.int32)
         ahead = buckets[:0:-1] + per_side if self.two_sided else np.zeros(self.reach, np.int32)
-        by_distance = self.table.astype(jnp.float32)[np.concatenate([ahead, buckets])]
+        by_distance = self.table.array.astype(jnp.float32)[np.concatenate([ahead, buckets])]
         return by_distance[jnp.clip(distance, -self.reach, self.reach) + self.reach]

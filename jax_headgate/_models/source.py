@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from .._calls import run
+from .._engine import Runtime
 from .._layout import Layout
-from .._stages import Chain, Scope, run
+from .._pytrees import node, static
+from .._stages import Chain, Scope
 from .batching import batches
-from .layers import node, static
 from .network import Network
 from .packing import for_means
 from .program import Program
@@ -50,32 +50,32 @@ class PromptSource:
         chains = []
         for packed in batches(self.network, self.study, scope):
             pack = packed.pack
-            program = Program(self.network, pack)
+            # An accelerator would wait for the host between small calls. A gradient would redo all in a call.
+            program = Program(self.network, pack, joined=scope.forward_only and scope.platform != "cpu")
             output = program.metric(self.study, self.means)
             rows = len((pack.encoder or pack.live).tokens)
-            sizes = rows, packed.working_bytes, packed.kept_bytes
-            chains.append(Chain(program.given, tuple(program.steps), output, packed.examples, *sizes))
+            sizes = rows, packed.working_bytes, packed.kept_bytes, packed.redoable_bytes
+            chains.append(Chain(program.given, program.calls, output, packed.examples, *sizes))
         return chains
 
-    def with_means(self, scope: Scope) -> "PromptSource":
+    def with_means(self, runtime: Runtime) -> "PromptSource":
         """Run every sample once, and average each head's output: over all, or by template and position."""
         study, blocks = for_means(self.study), self.network.blocks
         n_groups = len(study.templates) * len(study.positions) or 1
-        totals: list[Any] = [jnp.zeros((n_groups, *block.projection.shape[:2]), jnp.float32) for block in blocks]
+        totals: list[Any] = [np.zeros((n_groups, *block.projection.shape[:2]), np.float32) for block in blocks]
         counts = np.zeros((len(blocks), n_groups), np.float32)
+        scope = runtime.scope(range(len(study.samples)), forward_only=True)
         for packed in batches(self.network, study, scope):
             program = Program(self.network, packed.pack, narrow=False)
-            heads = program.forward(False, {})[1]
-            values = run(program.steps, program.given, keep=set(heads.values()))
+            keys = program.sums(totals)
+            given = dict(zip(program.given, runtime.workers[0].place(list(program.given.values()))))
+            values = run(program.calls, given, keep=set(keys))
+            totals = [values[key] for key in keys]
             for row, block in enumerate(blocks):
                 stream = program.stream_of(block)
-                totals[row] = _accumulate(totals[row], values[heads[block]], stream.group, stream.count)
                 counts[row] += np.bincount(stream.group, stream.count, n_groups)
+            # One batch at a time is in memory.
             jax.block_until_ready(totals)
-        return replace(self, means=tuple(total / np.maximum(n, 1)[:, None, None] for total, n in zip(totals, counts)))
-
-
-@partial(jax.jit, donate_argnums=0)
-def _accumulate(total: jax.Array, heads: jax.Array, group: jax.Array, count: jax.Array) -> jax.Array:
-    weighted = heads.astype(jnp.float32) * count[:, None, None]
-    return total + weighted.sum(0, keepdims=True) if len(total) == 1 else total.at[group].add(weighted)
+        # On the host, the means belong to no device, and so can follow the experiment to any.
+        means = (np.asarray(total) / np.maximum(count, 1)[:, None, None] for total, count in zip(totals, counts))
+        return replace(self, means=tuple(means))

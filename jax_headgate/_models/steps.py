@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._stages import project
 from .attention import Attention, KeysValues
 from .forest import View
 from .layers import Embedding, add_bias
@@ -28,15 +27,13 @@ def attend_and_keep(
     own = None if view.own is None else attention.keys_values(normed, depth)
     q = attention.queries(normed, depth) if asked is None else attention.queries(normed[asked], depth[asked])
     parts = [
-        (_take(pair[0], keys.rows), _take(pair[1], keys.rows), keys.depth, keys.low, keys.high)
-        for keys, pair in ((view.earlier, earlier), (view.own, own))
-        if keys is not None and pair is not None
+        (_take(pair[0], gathered.rows), _take(pair[1], gathered.rows), gathered.keys)
+        for gathered, pair in ((view.earlier, earlier), (view.own, own))
+        if gathered is not None and pair is not None
     ]
-    k, v, key_depth, low, high = (jnp.concatenate(same, axis=1) for same in zip(*parts))
-    mark = view.mark[:, :, None]
-    visible = (low[:, None] <= mark) & (mark < high[:, None])
-    mixed = attention.mix(_take(q, view.rows), k, v, visible, view.depth[:, :, None] - key_depth[:, None])
-    return _take(mixed, (view.back[:, 0], view.back[:, 1])), own
+    k, v, keys = jax.tree.map(lambda *same: jnp.concatenate(same, axis=1), *parts)
+    mixed = attention.mix(_take(q, view.rows), k, v, view.queries, keys, view.tiling)
+    return _take(jax.lax.collapse(mixed, 0, 2), view.back), own
 
 
 def attend(*args: Any) -> tuple[jax.Array]:
@@ -47,12 +44,8 @@ def keys_values(attention: Attention, context: jax.Array) -> tuple[KeysValues]:
     return (attention.keys_values(context, None),)
 
 
-def project_plainly(heads: jax.Array, projection: jax.Array) -> tuple[jax.Array]:
-    return (project(heads, projection),)
-
-
-def feed(after: Any, bias: Any, x: jax.Array, projected: jax.Array, asked: Any = None) -> tuple[jax.Array]:
-    return (after(x if asked is None else x[asked], add_bias(projected, bias)),)
+def feed(after: Any, bias: Any, x: jax.Array, projected: jax.Array) -> tuple[jax.Array]:
+    return (after(x, add_bias(projected, bias)),)
 
 
 def apply(layer: Any, x: jax.Array) -> tuple[jax.Array]:
@@ -61,6 +54,12 @@ def apply(layer: Any, x: jax.Array) -> tuple[jax.Array]:
 
 def look_up(table: jax.Array, rows: jax.Array) -> tuple[jax.Array]:
     return (_take(table, rows),)
+
+
+def accumulate(total: jax.Array, heads: jax.Array, group: jax.Array, count: jax.Array) -> tuple[jax.Array]:
+    """Add each token's heads to its group's row of `total`, `count` times."""
+    weighted = heads.astype(jnp.float32) * count[:, None, None]
+    return (total + weighted.sum(0, keepdims=True) if len(total) == 1 else total.at[group].add(weighted),)
 
 
 def _take(array: jax.Array, index: Any) -> jax.Array:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._stages import Key, Site, Stage, run
+from .._calls import run, with_gates
+from .._stages import Key, Site, Stage
 from ._cut import Cut, Gap, cut, straighten
 from ._places import View
 from ._program import Program, Skeleton, analyse
@@ -119,7 +120,9 @@ class Plan:
             for step in sized.cut.steps
         ]
         keep = {sized.cut.output, *(key for gap in gaps.values() for key in (gap.heads, gap.taken))}
-        return run(steps, given, lambda site: gates(gaps[site.result]), keep)
+        sites = [step for step in steps if isinstance(step, Site)]
+        given = with_gates(given, sites, lambda site: gates(gaps[site.result]))
+        return run([(step,) for step in steps], given, keep)
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -133,7 +133,8 @@ class Traced:
         read = {key for step in steps for key in step.reads}
         return Chain(
             {key: value for key, value in given.items() if key in read},
-            tuple(steps),
+            # All that lies between two sites is one stage already.
+            tuple((step,) for step in steps),
             sized.cut.output,
             examples,
             rows=max(view.shape[0] * view.shape[1] for view in sized.views),

@@ -30,7 +30,7 @@ model = hg.load_model(sys.argv[1], shard=sharded)
 experiment = model.experiment(tiny.rows("causal"))
 scores = hg.sweep(experiment)
 gates = np.stack([np.full(model.layout.shape, value) for value in (1.0, 0.5)])
-weight = model._network.blocks[0].after.mlp.up.weight
+weight = model._network.blocks[0].after.mlp.up.weight.array
 report = {
     "effects": scores.per_example.tolist(),
     "baseline": scores.baseline_per_example.tolist(),

@@ -1,6 +1,11 @@
 """The engine and the packed model against a plain NumPy loop."""
 
-from functools import cache
+import sys
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,17 +16,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_headgate as hg
-from jax_headgate import _stages
-from jax_headgate._engine import Gradients, Journal, batch, gradients
+from jax_headgate import _precision, _programs
+from jax_headgate._engine import Gradients, Journal, batch, rehearse
 from jax_headgate._engine.chunks import plan
-from jax_headgate._stages import compiled
+from jax_headgate._models import Origin
 
 ROWS = tiny.rows("causal")
 N_POSITIONS = 9
 
 
 def chains(experiment, **kinds):
-    return experiment._source.chains(experiment._runtime.scope(range(len(experiment.examples)), **kinds))
+    return experiment._source.chains(replace(experiment._runtime.scope(range(len(experiment.examples))), **kinds))
+
+
+@contextmanager
+def recorded_calls():
+    """A list that gains the program, arguments and results of each call."""
+    calls = []
+
+    def record(program, args):
+        calls.append((program, args, program.jitted(*args)))
+        return calls[-1][2]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_programs.Program, "__call__", lambda program, *args: record(program, args))
+        yield calls
 
 
 def test_the_plain_loop_agrees_with_transformers():
@@ -95,21 +114,96 @@ def test_shared_and_unchanged_tokens_are_not_recomputed(tiny_model):
     assert late.rows == 12 * 2
 
 
-def test_a_sweep_runs_nothing_before_the_touched_layer(tiny_model, monkeypatch):
-    experiment, layers = tiny_model().experiment(ROWS), []
+def test_a_sweep_runs_nothing_before_the_touched_layer_in_one_call_for_each(tiny_model):
+    with recorded_calls() as calls:
+        hg.sweep(tiny_model().experiment(ROWS))
+    # The embedding, the baseline's three layers, and a chunk of four heads from each layer.
+    assert len(calls) == 1 + 3 + (3 + 2 + 1)
+    assert {len(results[0]) for _, _, results in calls[4:]} == {4}
 
-    def counting(fn, axes=None):
-        def call(*args):
-            results = compiled(fn, axes)(*args)
-            if getattr(fn, "__name__", "") == "feed":
-                layers.append(len(results[0]) if axes else 1)
-            return results
 
-        return call
+@pytest.mark.parametrize("metric", ["logprob", "kl"])
+def test_on_an_accelerator_patching_takes_no_more_calls_than_zero_ablation(tiny_model, monkeypatch, metric):
+    rows = [{**row, "counterfactual": [*row["prompt"][:2], 20, *row["prompt"][3:]]} for row in ROWS]
+    apart = hg.sweep(tiny_model().experiment(rows, ablation="patch", metric=metric))
+    monkeypatch.setattr("jax_headgate._stages.Scope.platform", "gpu")
+    with recorded_calls() as calls:
+        joined = hg.sweep(tiny_model().experiment(rows, ablation="patch", metric=metric))
+    assert len(calls) == 10
+    np.testing.assert_allclose(joined.per_example, apart.per_example, atol=2e-5)
+    if metric == "logprob":
+        np.testing.assert_allclose(joined.per_example[1, 2], plain.effect(rows, plain.off((1, 2)), "patch"), atol=5e-5)
 
-    monkeypatch.setattr(batch, "compiled", counting)
-    hg.sweep(experiment)
-    assert sum(layers) == 4 * (3 + 2 + 1)
+
+def test_nothing_waits_for_the_device_until_every_chunk_is_launched(tiny_model, monkeypatch):
+    events, metric, launch = [], batch.Batch.metric, batch.Batch.launch
+    monkeypatch.setattr("jax_headgate._engine.runtime.Worker.lanes", 1)
+    monkeypatch.setattr(sys.modules["jax_headgate._engine.evaluate"], "_is_ready", lambda _: False)
+    monkeypatch.setattr(batch, "_differs", None)
+    monkeypatch.setattr(batch.Batch, "metric", lambda *args: events.append("wait") or metric(*args))
+    monkeypatch.setattr(batch.Batch, "launch", lambda *args: events.append("launch") or launch(*args))
+    scores = hg.sweep(tiny_model().experiment(ROWS, ablation="patch"))
+    assert events == ["launch"] * 3 + ["wait"] * 4
+    np.testing.assert_allclose(scores.per_example, plain.STORED["patch"], atol=5e-5)
+
+
+@pytest.mark.parametrize(("name", "ablation"), [("gpt2", "patch"), ("t5", "zero")])
+def test_short_of_memory_the_baseline_drops_what_a_rerun_can_redo(tiny_model, monkeypatch, name, ablation):
+    row = tiny.rows("causal")[:1]
+    roomy = tiny_model(name).experiment(row, ablation=ablation)
+    weights = sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(roomy)}.values())
+    (chain,) = chains(roomy)
+    assert chain.least_bytes < chain.kept_bytes + chain.working_bytes
+    kept, launch = [], batch.Batch.launch
+
+    def looking(self, *args):
+        kept.extend(site for site in self.sites if {site.heads, site.result} & self.baseline.keys())
+        return launch(self, *args)
+
+    monkeypatch.setattr(batch.Batch, "launch", looking)
+    scores = hg.sweep(tiny_model(name).experiment(row, ablation=ablation, memory=weights + chain.least_bytes))
+    np.testing.assert_allclose(scores.per_example, np.array(tiny.stored(name)[ablation])[..., :1], atol=5e-5)
+    assert not kept
+
+
+def test_prompts_of_nearby_lengths_share_programs(tiny_model, compilations):
+    def ablate(length):
+        return hg.ablate(tiny_model().experiment([{"prompt": [5] * length, "answer": [4]}]), "0.0")
+
+    ablate(22)
+    compilations.clear()
+    wanted = plain.effect([{"prompt": [5] * 21, "answer": [4]}], plain.off((0, 0)))
+    np.testing.assert_allclose(ablate(21).per_example[0], wanted, atol=2e-5)
+    assert not compilations
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_old_programs_are_freed(monkeypatch):
+    monkeypatch.setattr(_programs, "_programs", OrderedDict())
+    monkeypatch.setattr(_programs, "_MOST_EXECUTABLES", 4)
+
+    def maps_after(sizes):
+        for size in sizes:
+            _programs.compiled(jax.lax.sin)(np.zeros(size, np.float32)).block_until_ready()
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        start = maps_after(range(2, 12))
+        # Each executable has three maps or more.
+        assert maps_after(range(12, 42)) - start < 30
+
+
+@pytest.mark.parametrize("ablation", ["mean", "patch"])
+def test_a_rehearsal_compiles_all_that_the_run_needs(checkpoint, monkeypatch, compilations, ablation):
+    monkeypatch.setattr(_programs, "_programs", OrderedDict())
+    origin = Origin(checkpoint("gpt2"))
+    with ThreadPoolExecutor(2) as pool:
+        rehearse(lambda: hg.sweep(origin.hollow("float32").experiment(ROWS, ablation=ablation, devices=1)), pool)
+    assert len(compilations) > 5
+    compilations.clear()
+    scores = hg.sweep(origin.load().experiment(ROWS, ablation=ablation, devices=1))
+    np.testing.assert_allclose(scores.per_example, plain.STORED[ablation], atol=5e-5)
+    assert not compilations
 
 
 def test_a_second_sweep_compiles_nothing(tiny_model, compilations):
@@ -174,10 +268,9 @@ def test_threads_keep_the_callers_float64():
 
 def test_gpu_compiler_options_are_valid_and_stay_out_of_a_callers_trace(tiny_model, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    for module in (_stages, batch):
-        monkeypatch.setattr(module, "compiled", cache(compiled.__wrapped__))
+    monkeypatch.setattr(_programs, "_programs", OrderedDict())
     with pytest.raises(ValueError, match="top-level"):
-        jax.jit(_stages.jit_alone(abs))(1.0)
+        jax.jit(_programs.jit_alone(abs))(1.0)
 
     experiment, ones = tiny_model().experiment(ROWS), np.ones(plain.SHAPE, np.float32)
     np.testing.assert_allclose(hg.sweep(experiment).per_example, plain.STORED["zero"], atol=5e-5)
@@ -186,30 +279,21 @@ def test_gpu_compiler_options_are_valid_and_stay_out_of_a_callers_trace(tiny_mod
     np.testing.assert_allclose(slopes, Gradients(experiment)(ones[None])[1][0, ..., 0], atol=2e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
-def test_every_program_lowers_for_cuda_and_tpu_in_full_precision(tiny_model, monkeypatch, name):
-    calls = {}
-
-    def recording(make):
-        def made(*how):
-            def call(*args):
-                calls.setdefault((make, how, jax.tree.structure(args)), (make(*how), args))
-                return make(*how)(*args)
-
-            return call
-
-        return made
-
-    for module in (_stages, batch):
-        monkeypatch.setattr(module, "compiled", recording(compiled))
-    monkeypatch.setattr(gradients, "_pullback", recording(gradients._pullback))
-    experiment = tiny_model(name).experiment(ROWS, ablation="patch")
-    hg.sweep(experiment)
-    Gradients(experiment)(np.ones((1, *experiment.layout.shape)))
+@pytest.mark.parametrize(("name", "tensor_cores"), [("llama", True), ("t5", False)])
+def test_every_float32_program_lowers_for_cuda_and_tpu_and_rounds_no_product(
+    checkpoint, monkeypatch, name, tensor_cores
+):
+    monkeypatch.setattr(_precision, "multiplies_bfloat16", lambda _: tensor_cores)
+    experiment = hg.load_model(checkpoint(name)).experiment(ROWS, ablation="patch")
+    with recorded_calls() as calls:
+        hg.sweep(experiment)
+        Gradients(experiment)(np.ones((1, *experiment.layout.shape)))
 
     text = ""
-    for program, args in calls.values():
-        text += jax.export.export(program, platforms=["cuda", "tpu"])(*args).mlir_module()
+    for program, args in {program: args for program, args, _ in calls}.items():
+        text += jax.export.export(program.jitted, platforms=["cuda", "tpu"])(*args).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert len(products) > 30
-    assert all("[HIGHEST, HIGHEST]" in line for line in products)
+    in_terms = [line for line in products if "xbf16>, " in line or "num_primitive_operations = 3" in line]
+    assert bool(in_terms) == tensor_cores
+    assert all("[HIGHEST, HIGHEST]" in line for line in set(products) - set(in_terms))

@@ -120,10 +120,11 @@ def test_each_query_sees_exactly_its_own_sequence(sequences, size, causal):
     table = forest.table
     live, frozen = np.flatnonzero(~table.frozen), np.flatnonzero(table.frozen)
     seen = view(forest, [span for span in forest.spans if not table.frozen[span.path[span.start]]], size, table.row)
-    for row, (block, place) in enumerate(seen.back):
-        mark, found = seen.mark[block, place], []
-        for keys, nodes in ((seen.earlier, frozen), (seen.own, live)):
-            found += nodes[keys.rows[block][(keys.low[block] <= mark) & (mark < keys.high[block])]].tolist()
+    for row, (block, place) in enumerate(zip(*divmod(seen.back, size))):
+        mark, found = seen.queries.mark[block, place], []
+        for gathered, nodes in ((seen.earlier, frozen), (seen.own, live)):
+            visible = (gathered.keys.low[block] <= mark) & (mark < gathered.keys.high[block])
+            found += nodes[gathered.rows[block][visible]].tolist()
         assert (seen.rows[block, place], sorted(found)) == (row, sorted(wanted[live[row]]))
 
 

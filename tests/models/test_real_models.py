@@ -42,6 +42,18 @@ def test_sweeps_match_the_reference(hub_model, check, path):
     check(experiment, tolerance, baseline=reference["baseline"], **wanted)
 
 
+@pytest.mark.parametrize("name", ["pythia-70m.ioi_mixed_14.zero", "distilgpt2.capitals_multi_token.zero"])
+def test_products_in_terms_match_the_reference(hub_model, check, tensor_cores, name):
+    test_sweeps_match_the_reference(hub_model, check, REFERENCE / f"{name}.json")
+
+
+def test_bfloat16_keeps_pythias_head_map(hub_model):
+    rows = hg.read_prompts(REFERENCE / "ioi_32.csv")[:8]
+    models = [hub_model("EleutherAI/pythia-70m", dtype=dtype) for dtype in ("float32", "bfloat16")]
+    exact, fast = (hg.sweep(model.experiment(rows, ablation="patch")).effect for model in models)
+    assert np.abs(fast - exact).max() < 0.05 * np.abs(exact).max()
+
+
 @pytest.mark.parametrize("path", sorted((tiny.DATA / "real").glob("*.json")), ids=lambda path: path.stem)
 def test_encoders_and_t5_match_transformers(hub_model, check, path):
     stored = json.loads(path.read_text())

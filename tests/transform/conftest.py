@@ -10,9 +10,7 @@ def float32_products():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    """These models are so small that compiling them is all of the cost."""
-    jax.config.update("jax_disable_most_optimizations", True)
+def few_programs():
+    """These tests compile thousands of programs with plain `jit`, and JAX would keep them all."""
     yield
-    jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()

@@ -14,7 +14,8 @@ from transform import toys
 from transform.toys import assert_close, attend, block, by_hand, finish, metric, normal, score, some_gates
 
 import jax_headgate
-from jax_headgate._stages import Scope, Site, Stage, run, site_gates
+from jax_headgate._calls import run, with_gates
+from jax_headgate._stages import Scope, Site, Stage, site_gates
 from jax_headgate._transform import mark, trace
 
 X, OTHER = normal(0, 5, 4, 8), normal(1, 5, 4, 8)
@@ -33,7 +34,8 @@ def scanned_metric(weights, x):
 def results(source, gates, scope=EVERYTHING):
     found = []
     for chain in source.chains(scope):
-        values = run(chain.steps, chain.given, lambda site: site_gates(site, gates[site.layer]))
+        given = with_gates(chain.given, chain.sites, lambda site: site_gates(site, gates[site.layer]))
+        values = run(chain.calls, given)
         found.append(values[chain.output][: len(chain.examples)])
     return jnp.concatenate(found)
 
@@ -201,7 +203,7 @@ def test_short_of_memory_no_copy_of_stacked_weights_is_kept():
     [roomy], [tight] = (source.chains(Scope((0,), PLENTY, memory)) for memory in (PLENTY, 100_000))
     assert tight.kept_bytes < sum(w.nbytes for w in weights.values()) / 20 < roomy.kept_bytes
     for chain in roomy, tight:
-        values = run(chain.steps, chain.given)
+        values = run(chain.calls, chain.given)
         assert_close(values[chain.output], scanned_metric(weights, normal(0, 1, 2, 64)))
         assert sum(value.nbytes for key, value in values.items() if key not in chain.given) <= chain.kept_bytes
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from ..._pytrees import node
 from ..blueprint import Blueprint, Tensor
-from ..layers import MLP, Activation, Embedding, LayerNorm, Readout, node
+from ..layers import MLP, Activation, Embedding, LayerNorm, Readout
 from ..network import Block, Network, Tower
 
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from ..._pytrees import node
 from ..blueprint import Blueprint
-from ..layers import MLP, RMSNorm, node
+from ..layers import MLP, RMSNorm
 from ..network import Block, Network
 from ..positions import rotary
 from .llama import Decoder

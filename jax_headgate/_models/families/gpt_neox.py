@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from ..._pytrees import node
 from ..blueprint import Blueprint, Tensor
-from ..layers import MLP, Embedding, PreNorm, Readout, node
+from ..layers import MLP, Embedding, PreNorm, Readout
 from ..network import Block, Network, Tower
 from ..positions import rotary
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from ..._pytrees import node
 from ..blueprint import Blueprint, Tensor
-from ..layers import ACTIVATIONS, MLP, Embedding, PreNorm, Readout, RMSNorm, node
+from ..layers import ACTIVATIONS, MLP, Embedding, PreNorm, Readout, RMSNorm
 from ..network import Block, Network, Tower
 from ..positions import RelativeBias
 

@@ -1,0 +1,81 @@
+"""Products in bfloat16 terms, against float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+import jax_headgate as hg
+from jax_headgate import _precision
+from jax_headgate._precision import Matrix, Precision
+
+RNG = np.random.default_rng(0)
+X, W = RNG.standard_normal((2, 5, 64), np.float32), RNG.standard_normal((64, 24), np.float32)
+ROWS = tiny.rows("causal")
+
+
+def error(found, wanted):
+    return np.abs(np.asarray(found, float) - wanted).max() / np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("huge", [False, True])
+@pytest.mark.parametrize("published", [np.float32, np.float16, jnp.bfloat16])
+def test_split_products_keep_sixteen_bits_in_values_and_gradients(monkeypatch, published, huge):
+    monkeypatch.setattr(_precision, "_LARGEST_COPY", 1 if huge else 2**27)
+    weight = W.astype(published)
+    exact = weight.astype(float)
+    for axis, stored in enumerate((weight, weight.T)):
+        multiply = jax.jit(lambda x, stored=stored, axis=axis: Matrix(stored, Precision.SPLIT).multiply(x, axis))
+        found, pull = jax.vjp(multiply, X)
+        assert error(found, X @ exact) < 1e-5
+        assert error(pull(X[..., :24])[0], X[..., :24] @ exact.T) < 1e-5
+
+
+def test_bfloat16_rounds_a_products_inputs_but_not_its_result():
+    weight = W.astype(jnp.bfloat16)
+    found = jax.jit(lambda x: Matrix(weight, Precision.HALF).multiply(x, 0))(X)
+    assert error(found, X.astype(jnp.bfloat16).astype(float) @ weight.astype(float)) < 1e-6
+    assert error(found, X @ weight.astype(float)) > 1e-4
+
+
+def published_in(dtype, folder):
+    stored = tiny.stored("llama")
+    file = tiny.write(folder, stored["config"], stored["shapes"]) / "model.safetensors"
+    save_file({name: tensor.astype(dtype) for name, tensor in load_file(file).items()}, file)
+    return folder
+
+
+def matrix_types(model):
+    return {leaf.dtype.name for leaf in jax.tree.leaves(model) if leaf.ndim > 1}
+
+
+def test_on_an_accelerator_float32_keeps_weights_that_were_published_in_bfloat16(tmp_path, request):
+    folder = published_in(jnp.bfloat16, tmp_path)
+    whole = hg.load_model(folder)
+    request.getfixturevalue("tensor_cores")
+    in_terms = hg.load_model(folder)
+    assert (matrix_types(whole), matrix_types(in_terms)) == ({"float32"}, {"bfloat16"})
+    wanted, found = (hg.sweep(model.experiment(ROWS)) for model in (whole, in_terms))
+    np.testing.assert_allclose(found.per_example, wanted.per_example, atol=2e-4)
+    assert found.settings["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(("published", "held"), [(jnp.bfloat16, {"bfloat16"}), (np.float16, {"bfloat16", "float16"})])
+def test_bfloat16_holds_finer_queries_and_keys_only_if_they_were_published_finer(tmp_path, published, held):
+    assert matrix_types(hg.load_model(published_in(published, tmp_path), dtype="bfloat16")) == held
+
+
+@pytest.mark.parametrize("name", ["gemma2", "t5"])
+def test_split_products_match_transformers(checkpoint, tensor_cores, name):
+    scores = hg.sweep(hg.load_model(checkpoint(name)).experiment(ROWS))
+    np.testing.assert_allclose(scores.per_example, tiny.stored(name)["zero"], atol=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("bfloat16", 0.1)])
+def test_the_transform_gates_a_model_that_multiplies_in_terms(checkpoint, tensor_cores, dtype, tolerance):
+    model, tokens = hg.load_model(checkpoint("gpt2"), dtype=dtype), np.array([ROWS[0]["prompt"]])
+    logits = jax.nn.log_softmax(hg.gated(model)(model.layout.gates(off="1.2"), tokens)[0])
+    np.testing.assert_allclose(logits, plain.forward(tokens[0], plain.off((1, 2))[..., None])[0], atol=tolerance)
