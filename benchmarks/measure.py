@@ -1,10 +1,13 @@
 """Timing, and the device's own limits, for the benchmarks."""
 
+import os
 import platform
 import re
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from importlib.metadata import version
@@ -13,7 +16,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jax_headgate._stages import jit_alone
+from jax_headgate._programs import jit_alone
 
 IOI = Path(__file__).parents[1] / "tests/data/reference/ioi_32.csv"
 
@@ -22,6 +25,20 @@ def timed(call):
     start = time.perf_counter()
     result = jax.block_until_ready(call())
     return time.perf_counter() - start, result
+
+
+def process(*command, **environment):
+    """Seconds from start to exit, peak memory, and the last line printed."""
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        child = subprocess.Popen([sys.executable, *map(str, command)], stdout=output, env=os.environ | environment)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - start
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            raise SystemExit(f"{command} failed")
+        output.seek(0)
+        return seconds, usage.ru_maxrss * 1024, output.read().splitlines()[-1]
 
 
 def typical(*calls, seconds=1.0, least=3):

@@ -12,8 +12,15 @@ import numpy as np
 
 from jax_headgate._models import Model, Origin
 from jax_headgate._models.weights import materialise
+from jax_headgate._precision import Precision
 
-_LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+_LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2**17,
+}
 CONFIGS = {
     "gpt2": {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12},
     "gpt2-medium": {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24},
@@ -34,9 +41,14 @@ def size(tree):
     return sum({tensor.name: int(np.prod(tensor.shape)) for tensor in jax.tree.leaves(tree)}.values())
 
 
+def published(name):
+    """The type of the real checkpoint's weights."""
+    return jnp.dtype("bfloat16" if name.startswith("llama") else "float32")
+
+
 def random_model(name, dtype="float32"):
     # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
-    pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(jnp.dtype(dtype))
+    pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(published(name))
 
     def tiled(shape, offset):
         return np.resize(np.roll(pool, offset), shape)
@@ -50,7 +62,8 @@ def random_model(name, dtype="float32"):
         return values + 1 if len(tensor.shape) == 1 and tensor.name.endswith("weight") else values
 
     where = origin(name)
-    return Model(materialise(where.outline, draw, jnp.dtype(dtype)), where)
+    precision = Precision.choose(dtype, jax.devices()[0])
+    return Model(materialise(where.outline, draw, lambda _: published(name), precision), where)
 
 
 def random_rows(lengths, changed_from=0):

@@ -1,9 +1,9 @@
 """Throughput on whichever CPU, GPU or TPU is present: offline, on random weights, on one device.
 
-    python benchmarks/throughput.py benchmarks/results/NAME.json
+    python benchmarks/throughput.py benchmarks/results/NAME.json [MODEL:DTYPE:PROMPTS:TOKENS ...]
 
-Each sweep zero-ablates heads on 32 prompts of 14 tokens. Where all heads would take longer than `--seconds`,
-it takes an evenly spaced sample of them.
+Each case zero-ablates every head. Where that would take longer than `--seconds`, it takes an evenly spaced sample
+of them. With PyTorch and `transformers` installed, their hooks are timed on the same cases.
 """
 
 import argparse
@@ -22,78 +22,92 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import shapes
-from measure import machine, matmul_rate, report, timed, typical
+from measure import machine, matmul_rate, report, timed
 
 import jax_headgate
 from jax_headgate._engine import device_memory
+from jax_headgate._precision import Precision
 
-PROMPTS, TOKENS = 32, 14
-ROWS = shapes.random_rows([TOKENS] * PROMPTS)
-
-
-def hook_loop(name, dtype):
-    """Heads per second for the usual loop: a forward pass for each, with a hook that zeroes it."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        return None
-    import torch
-    import transformers
-
-    device = {"cpu": "cpu", "gpu": "cuda"}.get(jax.default_backend())
-    if device is None or (device == "cuda" and not torch.cuda.is_available()):
-        return None
-    config = transformers.AutoConfig.for_model(**shapes.CONFIGS[name])
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
-    projections = [module for key, module in model.named_modules() if key.endswith(("attn.c_proj", "o_proj"))]
-    tokens, dim = (
-        torch.tensor([row["prompt"] for row in ROWS], device=device),
-        config.hidden_size // config.num_attention_heads,
-    )
-
-    def zero_first_head(_, inputs):
-        inputs[0][..., :dim] = 0
-
-    @torch.inference_mode()
-    def one_head():
-        with projections[len(projections) // 2].register_forward_pre_hook(zero_first_head):
-            logits = model(tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
-        return (logits[:, 7] - logits[:, 5]).mean().item()
-
-    return 1 / typical(one_head, least=2)[0]
+# The most seconds for all heads on an H100.
+H100_TARGETS = {
+    "gpt2:bfloat16:32:14": 0.022,
+    "gpt2:float32:32:14": 0.070,
+    "gpt2:bfloat16:8:1024": 0.28,
+    "llama-1b:float32:32:14": 1.0,
+    "llama-1b:bfloat16:2:4096": 9,
+    "llama-8b:bfloat16:32:14": 5.6,
+    "llama-8b:float32:32:14": 12,
+}
+CPU_CASES = "gpt2:float32:32:14", "gpt2:float32:1:1024", "llama-1b:float32:32:14"
 
 
-def sweep(name, dtype, rate, seconds):
-    outline = shapes.origin(name).outline
-    if shapes.size(outline) * jnp.dtype(dtype).itemsize > 0.45 * device_memory(jax.devices()[0]):
-        return None
-    heads = np.argwhere(outline.layout.present)
-    stride = math.ceil(shapes.needed_work(name, heads[:, 0], PROMPTS, TOKENS) / rate / seconds)
-    sample = heads[stride // 2 :: stride]
-    experiment = shapes.random_model(name, dtype).experiment(ROWS, devices=1)
-    gates = np.stack([outline.layout.gates(off=[outline.layout.name(*head)]) for head in sample])
-
-    def run():
-        scores = jax_headgate.sweep(experiment) if stride == 1 else jax_headgate.ablate(experiment, gates=gates)
-        assert np.isfinite(scores.effect).all() and scores.effect.any()
-
+def warm_time(run):
+    """The first call's seconds, and the median of those after it."""
     first, times = timed(run)[0], []
     while sum(times) < 2:
         times.append(timed(run)[0])
-    warm = float(np.median(times))
-    share = shapes.needed_work(name, sample[:, 0], PROMPTS, TOKENS) / warm / rate
-    return {"heads": len(sample), "of": len(heads), "first_s": first, "warm_s": warm, "share": share}
+    return first, float(np.median(times))
+
+
+def sweep(name, dtype, prompts, tokens, rate, seconds):
+    model = shapes.random_model(name, dtype)
+    layout, rows = model.layout, shapes.random_rows([tokens] * prompts, changed_from=tokens * 9 // 14)
+    heads = np.argwhere(layout.present)
+    stride = math.ceil(shapes.needed_work(name, heads[:, 0], prompts, tokens) / rate / seconds)
+    sample = heads[stride // 2 :: stride]
+    gates = np.stack([layout.gates(off=[layout.name(*head)]) for head in sample])
+
+    def time_of(ablation):
+        experiment = model.experiment(rows, ablation=ablation, devices=1)
+
+        def run():
+            scores = jax_headgate.sweep(experiment) if stride == 1 else jax_headgate.ablate(experiment, gates=gates)
+            assert np.isfinite(scores.effect).all() and scores.effect.any()
+
+        return warm_time(run)
+
+    first, warm = time_of("zero")
+    share = shapes.needed_work(name, sample[:, 0], prompts, tokens) / warm / rate
+    times = {"first_s": first, "warm_s": warm, "patch_s": time_of("patch")[1]}
+    return {"heads": len(sample), "of": len(heads), **times, "share": share}
+
+
+def show(case, found):
+    print(f"{case}: " + "{heads} of {of} heads in {warm_s:.3g} s; first {first_s:.3g} s".format(**found))
+    report("patching", f"{found['patch_s']:.3g} s", "no slower", found["patch_s"] <= found["warm_s"])
+    if jax.default_backend() == "cpu" and found["tokens"] == 14:
+        report("share of matmul rate", f"{found['share']:.0%}", "at least 90%", found["share"] >= 0.9)
+    if "H100" in jax.devices()[0].device_kind and case in H100_TARGETS:
+        whole, most = found["warm_s"] * found["of"] / found["heads"], H100_TARGETS[case]
+        report("all heads", f"{whole:.3g} s", f"at most {most} s", whole <= most)
+
+
+def time_peer(entries, save):
+    import torch_peer
+
+    for entry in entries if torch_peer.device() else ():
+        name, dtype = entry["model"], entry["dtype"]
+        try:
+            entry |= torch_peer.heads_per_second(name, dtype, shapes.random_rows([entry["tokens"]] * entry["prompts"]))
+        except torch_peer.torch.OutOfMemoryError:
+            print(f"{name}, {dtype}: PyTorch ran out of memory")
+        else:
+            ours = entry["heads"] / entry["warm_s"]
+            leads = (f"{ours / entry[f'{kind}_heads_per_s']:.1f}x" for kind in ("loop", "batched"))
+            print("{}, {}: {} a hook loop, {} batched hooks".format(name, dtype, *leads), flush=True)
+        gc.collect()
+        torch_peer.torch.cuda.empty_cache()
+        save()
 
 
 def main():
-    on_cpu = jax.default_backend() == "cpu"
+    device = jax.devices()[0]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("output", type=Path)
-    parser.add_argument("--models", nargs="+", default=["gpt2", "llama-1b", "llama-8b"], choices=shapes.CONFIGS)
-    parser.add_argument("--dtypes", nargs="+", default=["float32"] if on_cpu else ["float32", "bfloat16"])
-    parser.add_argument("--seconds", type=float, default=60 if on_cpu else 10)
+    parser.add_argument("cases", nargs="*", default=CPU_CASES if device.platform == "cpu" else list(H100_TARGETS))
+    parser.add_argument("--seconds", type=float, default=40 if device.platform == "cpu" else 15)
     options = parser.parse_args()
-
-    results = {"format_version": 1, **machine(), "gating": gating.measure(), "matmul_flops": {}, "sweeps": []}
+    results = {"format_version": 2, **machine(), "gating": gating.measure(), "matmul_flops": {}, "sweeps": []}
 
     def save():
         options.output.parent.mkdir(parents=True, exist_ok=True)
@@ -101,29 +115,25 @@ def main():
 
     print(machine())
     gating.show(results["gating"])
-    for dtype in options.dtypes:
-        rate = results["matmul_flops"][dtype] = matmul_rate(dtype)
-        print(f"{dtype}: matmul at {rate / 1e12:.3g} TFLOP/s")
-        for name in options.models:
-            found = sweep(name, dtype, rate, options.seconds)
-            gc.collect()
-            if found is None:
-                print(f"  {name} does not fit")
-                continue
-            results["sweeps"].append({"model": name, "dtype": dtype, **found, "torch_heads_per_s": None})
-            save()
-            measured = "{heads} of {of} in {warm_s:.3g} s, {share:.0%}; first {first_s:.0f} s".format(**found)
-            goal = 0.9 if on_cpu else 0.6
-            report(f"{name}, share of matmul rate", measured, f"at least {goal:.0%}", found["share"] >= goal)
-            if name == "gpt2" and not on_cpu:
-                report("gpt2, all heads", f"{found['warm_s'] * 1e3:.0f} ms", "under 100 ms", found["warm_s"] < 0.1)
-    if importlib.util.find_spec("torch"):
-        results["versions"]["torch"] = importlib.import_module("torch").__version__
-    for entry in results["sweeps"]:
-        entry["torch_heads_per_s"] = hook_loop(entry["model"], entry["dtype"])
+    for case in options.cases:
+        name, dtype, prompts, tokens = case.split(":")
+        precision = Precision.choose(dtype, device)
+        held = precision.storage(shapes.published(name), makes_scores=False)
+        if shapes.size(shapes.origin(name).outline) * held.itemsize > 0.7 * device_memory(device):
+            print(f"{case}: the weights do not fit")
+            continue
+        multiplied = "float32" if precision is Precision.FULL else "bfloat16"
+        if multiplied not in results["matmul_flops"]:
+            results["matmul_flops"][multiplied] = matmul_rate(jnp.dtype(multiplied))
+        entry = {"model": name, "dtype": dtype, "prompts": int(prompts), "tokens": int(tokens)}
+        entry |= sweep(*entry.values(), results["matmul_flops"][multiplied], options.seconds)
         gc.collect()
-        print("{model}, {dtype}: a PyTorch hook loop does {torch_heads_per_s} heads/s".format(**entry), flush=True)
+        results["sweeps"].append(entry)
         save()
+        show(case, entry)
+    if all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        results["versions"]["torch"] = importlib.import_module("torch").__version__
+        time_peer(results["sweeps"], save)
 
 
 if __name__ == "__main__":

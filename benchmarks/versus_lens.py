@@ -8,35 +8,19 @@ Every measurement is a process of its own, and they run one after another.
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import numpy as np
-from measure import IOI, machine, matmul_rate, report, timed
+from measure import IOI, machine, matmul_rate, process, report, timed
 
 import jax_headgate
 
 # FLOPs left once nothing before the touched layer, and no unchanged token, is computed again.
 WORK = {"zero": 4.94e12, "patch": 1.95e12}
-
-
-def process(*command, **environment):
-    """Seconds from start to exit, peak memory, and the last line printed."""
-    start = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as output:
-        child = subprocess.Popen([sys.executable, *map(str, command)], stdout=output, env=os.environ | environment)
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
-        child.returncode = os.waitstatus_to_exitcode(status)
-        if child.returncode:
-            raise SystemExit(f"{command} failed")
-        output.seek(0)
-        return seconds, usage.ru_maxrss * 1024, output.read().splitlines()[-1]
 
 
 def in_python(ablation):
