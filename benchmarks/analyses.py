@@ -1,6 +1,6 @@
 """How good and how fast the shortcuts are, on GPT-2 and 32 indirect-object prompts.
 
-python benchmarks/analyses.py [rank] [circuit] [bfloat16]
+python benchmarks/analyses.py [rank] [circuit]
 """
 
 import json
@@ -60,19 +60,7 @@ def circuit():
     report("circuit: time, compiling included", f"{seconds:.0f} s", "under 300 s", seconds < 300)
 
 
-def bfloat16():
-    model = jax_headgate.load_model(MODEL, dtype="bfloat16")
-    for ablation in ("patch", "zero"):
-        seconds, scores = timed(lambda a=ablation: jax_headgate.sweep(model.experiment(IOI, ablation=a)))
-        shared = len(largest(scores.effect) & largest(reference(ablation)))
-        error = np.abs(scores.effect - reference(ablation))
-        print(
-            f"  bfloat16, {ablation}: baseline {scores.baseline:.4f}; error of effects {np.median(error):.4f} median, "
-            f"{error.max():.4f} most; {shared} of the top ten; {seconds:.0f} s"
-        )
-
-
 if __name__ == "__main__":
     print(machine())
-    for name in sys.argv[1:] or ("rank", "circuit", "bfloat16"):
-        {"rank": rank, "circuit": circuit, "bfloat16": bfloat16}[name]()
+    for name in sys.argv[1:] or ("rank", "circuit"):
+        {"rank": rank, "circuit": circuit}[name]()

@@ -30,11 +30,11 @@ from measure import report
 
 import jax_headgate
 from jax_headgate import _programs
-from jax_headgate._engine import Gradients, Hollow
+from jax_headgate._checkpoints.loading import hollow
+from jax_headgate._engine import Hollow
 from jax_headgate._engine.rehearsal import signature
-from jax_headgate._models import Model, tiling
-from jax_headgate._models.weights import hollow
-from jax_headgate._precision import Precision
+from jax_headgate._experiment import running
+from jax_headgate._networks.attention import tiling
 
 # In XLA's own notation, with the figures that it publishes for the H100 SXM.
 H100 = """
@@ -147,13 +147,8 @@ def bytes_written(result):
     return total
 
 
-def hollow_model(name, dtype):
-    origin, precision = shapes.origin(name), Precision.choose(dtype, Described())
-    return Model(hollow(origin.outline, lambda _: shapes.published(name), precision), origin)
-
-
 def measure(name, dtype, prompts, tokens, task="zero"):
-    model, recorder = hollow_model(name, dtype), Recorder()
+    model, recorder = shapes.random_model(name, dtype, hollow, Described()), Recorder()
     rows = shapes.random_rows([int(tokens)] * int(prompts), changed_from=int(tokens) * 9 // 14)
     options = {"ablation": "patch"} if task == "patch" else {}
     if task == "loss":
@@ -162,7 +157,8 @@ def measure(name, dtype, prompts, tokens, task="zero"):
     with patch.object(tiling, "passes_trial", lambda *_: True):
         experiment = model.experiment(rows, memory=BUDGET, devices=[Described()], **options)
         if task == "gradient":
-            Gradients(experiment)(np.ones((1, *model.layout.shape)))
+            with running(experiment) as runner:
+                runner.gradients()(np.ones((1, *model.layout.shape)))
         else:
             jax_headgate.sweep(experiment, by="position" if task == "position" else "head")
     weights = sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(model)}.values())

@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_headgate._models import Model, Origin
-from jax_headgate._models.weights import materialise
+from jax_headgate import Model
+from jax_headgate._checkpoints.loading import materialise
+from jax_headgate._description import ModelDescription
+from jax_headgate._networks.families import describe
 from jax_headgate._precision import Precision
 
 _LLAMA = {
@@ -30,10 +32,10 @@ CONFIGS = {
 }
 
 
-def origin(name):
+def description(name):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
-        return Origin(folder)
+        return ModelDescription(folder)
 
 
 def size(tree):
@@ -41,29 +43,36 @@ def size(tree):
     return sum({tensor.name: int(np.prod(tensor.shape)) for tensor in jax.tree.leaves(tree)}.values())
 
 
-def published(name):
-    """The type of the real checkpoint's weights."""
-    return jnp.dtype("bfloat16" if name.startswith("llama") else "float32")
+class RandomTensors:
+    """In place of a checkpoint: the same names, shapes and types, with random values."""
 
+    def __init__(self, name):
+        self.shapes = {tensor.name: tensor.shape for tensor in jax.tree.leaves(description(name).outline)}
+        self.published = jnp.dtype("bfloat16" if name.startswith("llama") else "float32")
+        # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
+        self.pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(self.published)
+        self.shared = cache(lambda shape: np.resize(self.pool, shape))
 
-def random_model(name, dtype="float32"):
-    # Slices of one pool, since drawing a billion numbers would take longer than the benchmark.
-    pool = (0.02 * np.random.default_rng(0).standard_normal(2**20 + 1)).astype(published(name))
+    def dtype(self, name):
+        return self.published
 
-    def tiled(shape, offset):
-        return np.resize(np.roll(pool, offset), shape)
+    def identity(self):
+        return "random"
 
-    shared = cache(lambda shape: tiled(shape, 0))
-
-    def draw(tensor):
+    def read(self, name):
+        shape = self.shapes[name]
         # A CPU may use the host's array in place, so only an accelerator gets copies of one for each shape.
-        own = jax.default_backend() == "cpu"
-        values = tiled(tensor.shape, zlib.crc32(tensor.name.encode())) if own else shared(tensor.shape)
-        return values + 1 if len(tensor.shape) == 1 and tensor.name.endswith("weight") else values
+        if jax.default_backend() == "cpu":
+            values = np.resize(np.roll(self.pool, zlib.crc32(name.encode())), shape)
+        else:
+            values = self.shared(shape)
+        return values + 1 if len(shape) == 1 and name.endswith("weight") else values
 
-    where = origin(name)
-    precision = Precision.choose(dtype, jax.devices()[0])
-    return Model(materialise(where.outline, draw, lambda _: published(name), precision), where)
+
+def random_model(name, dtype="float32", fill=materialise, device=None):
+    """With `fill=hollow`, it has no values."""
+    precision = Precision.choose(dtype, device or jax.devices()[0])
+    return Model(fill(describe(CONFIGS[name], precision=precision), RandomTensors(name), precision), description(name))
 
 
 def random_rows(lengths, changed_from=0):
@@ -78,7 +87,7 @@ def random_rows(lengths, changed_from=0):
 
 def needed_work(name, layers, prompts, tokens):
     """FLOPs in weight products for the baseline, and for zero-ablating one head in each of `layers`."""
-    blocks = origin(name).outline.blocks
+    blocks = description(name).outline.blocks
     whole, mlp = 2 * size(blocks[0]), 2 * size(blocks[0].after)
     width, attention = blocks[0].after.norm.scale.shape[0], blocks[0].attention
     keys_values = 4 * width * len(set(attention.key_of)) * attention.head_dim

@@ -118,8 +118,8 @@ def main():
     for case in options.cases:
         name, dtype, prompts, tokens = case.split(":")
         precision = Precision.choose(dtype, device)
-        held = precision.storage(shapes.published(name), makes_scores=False)
-        if shapes.size(shapes.origin(name).outline) * held.itemsize > 0.7 * device_memory(device):
+        held = precision.storage(shapes.RandomTensors(name).published, makes_scores=False)
+        if shapes.size(shapes.description(name).outline) * held.itemsize > 0.7 * device_memory(device):
             print(f"{case}: the weights do not fit")
             continue
         multiplied = "float32" if precision is Precision.FULL else "bfloat16"

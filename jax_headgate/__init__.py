@@ -1,25 +1,31 @@
 """Switch attention heads off in any JAX model, and find out which ones it needs."""
 
-from ._analysis import ablate, circuit, least_important, pairs, rank, shapley, sweep
-from ._engine import Experiment
-from ._heads import gate_heads, gate_heads_batched, gate_sets, merge_heads, split_heads
-from ._layout import Layout
-from ._models import Model, load_model, prune
-from ._prompts import read_prompts
-from ._report import load_run, save_run
-from ._scores import Scores
-from ._transform import find_heads, gated, mark, record_heads
+from ._analysis.ablate import ablate as ablate
+from ._analysis.circuit import circuit as circuit
+from ._analysis.pairs import pairs as pairs
+from ._analysis.pruning import least_important as least_important
+from ._analysis.rank import rank as rank
+from ._analysis.shapley import shapley as shapley
+from ._analysis.sweep import sweep as sweep
+from ._experiment import Experiment as Experiment
+from ._heads import gate_heads as gate_heads
+from ._heads import gate_heads_batched as gate_heads_batched
+from ._heads import gate_sets as gate_sets
+from ._heads import merge_heads as merge_heads
+from ._heads import split_heads as split_heads
+from ._layout import Layout as Layout
+from ._model import Model as Model
+from ._model import load_model as load_model
+from ._model import prune as prune
+from ._prompts import read_prompts as read_prompts
+from ._report import load_run as load_run
+from ._report import save_run as save_run
+from ._scores import Scores as Scores
+from ._transform import find_heads as find_heads
+from ._transform import gated as gated
+from ._transform import mark as mark
+from ._transform import record_heads as record_heads
 from ._version import __version__ as __version__
 
-__all__ = [  # noqa: RUF022 (grouped by use)
-    # Arrays
-    "gate_heads", "gate_heads_batched", "gate_sets", "split_heads", "merge_heads",
-    # Any JAX model
-    "gated", "find_heads", "record_heads", "mark", "Layout",
-    # Pretrained models
-    "load_model", "Model", "read_prompts", "prune",
-    # Analyses
-    "Experiment", "sweep", "ablate", "rank", "pairs", "shapley", "circuit", "least_important",
-    # Results
-    "Scores", "save_run", "load_run",
-]  # fmt: skip
+# Every name above is public for good.
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from einops import rearrange
 from ._heads import blend
 from ._precision import Matrix
 from ._programs import Axes, compiled, under_a_transform
+from ._pytrees import PyTree
 from ._stages import Call, Key, Site, Stage
 
 
@@ -80,7 +81,7 @@ def _project_change(
 
 
 class _Operation(NamedTuple):
-    fn: Callable[..., tuple[Any, ...]]
+    fn: Callable[..., tuple[PyTree, ...]]
     arguments: tuple[int | None, ...]
 
 
@@ -94,7 +95,7 @@ class _Fused:
     operations: tuple[_Operation, ...]
     results: tuple[int, ...]
 
-    def __call__(self, *args: Any) -> tuple[Any, ...]:
+    def __call__(self, *args: PyTree) -> tuple[PyTree, ...]:
         values = list(args)
         for operation in self.operations:
             arguments = [None if number is None else values[number] for number in operation.arguments]
@@ -133,14 +134,16 @@ def fuse(stages: Sequence[Stage], wanted: Collection[Key] | None = None) -> Stag
     return Stage(_Fused(tuple(operations), tuple(numbers[key] for key in writes)), tuple(reads), writes)
 
 
-def program_of(fused: Stage, axes: Axes | None = None, traced: bool = False) -> Callable[..., tuple[Any, ...]]:
+def program_of(fused: Stage, axes: Axes | None = None, traced: bool = False) -> Callable[..., tuple[PyTree, ...]]:
     """What to call for a stage from `fuse`. The arguments are those of `compiled`."""
     if fused.fn == _PASS_ON:
         return _unchanged
     return compiled(fused.fn, axes, traced)
 
 
-def with_gates(values: Mapping[Key, Any], sites: Iterable[Site], gates: Callable[[Site], Any]) -> dict[Key, Any]:
+def with_gates(
+    values: Mapping[Key, PyTree], sites: Iterable[Site], gates: Callable[[Site], PyTree]
+) -> dict[Key, PyTree]:
     """`values`, and under `GatesOf(site)` each site's `gates(site)`, unless that is `None`."""
     joined = dict(values)
     for site in sites:
@@ -159,7 +162,7 @@ def as_stages(steps: Call, known: Collection[Key]) -> list[Stage]:
     return stages
 
 
-def run(calls: Sequence[Call], given: Mapping[Key, Any], keep: Collection[Key] | None = None) -> dict[Key, Any]:
+def run(calls: Sequence[Call], given: Mapping[Key, PyTree], keep: Collection[Key] | None = None) -> dict[Key, PyTree]:
     """The values of one pass through the calls. A site is gated if `given` has its `GatesOf`.
 
     With `keep`, every other value is dropped after the last call that uses it.

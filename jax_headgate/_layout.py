@@ -45,6 +45,7 @@ class Layout:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """`(layers, heads)`."""
         return len(self.layers), max((max(layer.heads, default=0) + 1 for layer in self.layers), default=0)
 
     @property

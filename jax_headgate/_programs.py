@@ -4,9 +4,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import Any
 
 import jax
+
+from ._pytrees import PyTree
 
 Axes = tuple[int | None, ...]
 
@@ -18,7 +19,7 @@ _MOST_EXECUTABLES = 256
 GPU_OPTIONS: dict[str, str | bool | int] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def jit_alone(fn: Callable[..., Any]) -> Any:
+def jit_alone(fn: Callable[..., PyTree]) -> PyTree:
     """`jax.jit` for a program that is never part of a caller's trace, and so can have compiler options."""
     return jax.jit(fn, compiler_options=GPU_OPTIONS if jax.default_backend() == "gpu" else None)
 
@@ -26,12 +27,12 @@ def jit_alone(fn: Callable[..., Any]) -> Any:
 class Program:
     """A jitted function. JAX compiles it for each shape of its arguments, and frees all that along with it."""
 
-    def __init__(self, fn: Callable[..., Any], axes: Axes | None, traced: bool) -> None:
+    def __init__(self, fn: Callable[..., PyTree], axes: Axes | None, traced: bool) -> None:
         mapped = fn if axes is None else jax.vmap(fn, in_axes=axes)
         # The function must not refer to `self`, or JAX's caches would keep both alive.
         shapes_seen: list[None] = []
 
-        def counted(*args: Any) -> Any:
+        def counted(*args: PyTree) -> PyTree:
             shapes_seen.append(None)
             return mapped(*args)
 
@@ -43,19 +44,19 @@ class Program:
     def n_executables(self) -> int:
         return max(1, len(self._shapes_seen))
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         instead = stand_in.get()
         return self.jitted(*args) if instead is None else instead(self, args)
 
 
-stand_in: ContextVar[Callable[[Program, tuple[Any, ...]], Any] | None] = ContextVar("stand_in", default=None)
+stand_in: ContextVar[Callable[[Program, tuple[PyTree, ...]], PyTree] | None] = ContextVar("stand_in", default=None)
 """While this is set, the thread's programs are not run: it is given each with its arguments, and answers for it."""
 
 _programs: OrderedDict[Hashable, Program] = OrderedDict()
 _lock = threading.Lock()
 
 
-def compiled(fn: Callable[..., Any], axes: Axes | None = None, traced: bool = False) -> Program:
+def compiled(fn: Callable[..., PyTree], axes: Axes | None = None, traced: bool = False) -> Program:
     """The one program of `fn` and of all that equals it. Those that were used longest ago make room for it.
 
     Args:
@@ -72,8 +73,8 @@ def compiled(fn: Callable[..., Any], axes: Axes | None = None, traced: bool = Fa
     return program
 
 
-def under_a_transform(tree: Any) -> bool:
+def under_a_transform(tree: PyTree) -> bool:
     """Whether a call with these arguments would be part of a caller's trace."""
     # Under `jit` even a new array is a tracer. Under `grad` or `vmap`, only some arguments are.
-    probe = jax.numpy.negative(0)
+    probe = jax.device_put(0)
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((probe, tree)))

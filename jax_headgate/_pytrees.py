@@ -1,12 +1,14 @@
 """Frozen dataclasses that are pytrees."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
 T = TypeVar("T")
+PyTree: TypeAlias = Any
+"""Arrays in any nest of containers that JAX knows."""
 Array = jax.Array | np.ndarray
 """One that is made on the host, and then read inside programs."""
 

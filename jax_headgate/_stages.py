@@ -17,16 +17,16 @@ Gates inside the package are `(layers, heads, examples or 1, positions or 1)`.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ._layout import Layout
+from ._pytrees import PyTree
 
 Key = Hashable
-ABLATIONS = ("zero", "mean", "patch", "template")
+Gates = TypeVar("Gates", np.ndarray, jax.Array)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Stage:
     `fn` is pure, holds no weights, and is hashable: stages whose `fn`s are equal share a compiled program.
     """
 
-    fn: Callable[..., tuple[Any, ...]]
+    fn: Callable[..., tuple[PyTree, ...]]
     reads: tuple[Key, ...]
     writes: tuple[Key, ...]
 
@@ -80,7 +80,7 @@ Call = tuple[Stage | Site, ...]
 class Chain:
     """The computation for one batch of examples. Every key is given or written exactly once."""
 
-    given: Mapping[Key, Any]
+    given: Mapping[Key, PyTree]
     """Weights and inputs, as pytrees of arrays. Chains share weights by identity."""
     calls: tuple[Call, ...]
     output: Key
@@ -116,7 +116,7 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Scope:
+class ChainRequest:
     """What the engine is about to ask of the chains, and what they may use."""
 
     examples: tuple[int, ...]
@@ -157,17 +157,26 @@ class Source(Protocol):
 
     @property
     def causal(self) -> bool:
-        """Whether `chains` gains from `Scope.first_position`."""
+        """Whether `chains` gains from `ChainRequest.first_position`."""
 
     @property
-    def settings(self) -> Mapping[str, Any]:
+    def settings(self) -> Mapping[str, object]:
         """What a stored run records, as JSON values. It includes `ablation`."""
 
-    def chains(self, scope: Scope) -> Sequence[Chain]:
+    def chains(self, request: ChainRequest) -> Sequence[Chain]:
         """This must also work while the leaves are tracers."""
 
+    def identity(self) -> bytes:
+        """A digest that is the same in another process only if the source computes the same numbers."""
 
-def site_gates(site: Site, gates: Any) -> Any:
+    def position_tokens(self) -> list[str] | None:
+        """The first example's token at each index of the position axis, if that is known."""
+
+    def doubts(self, baseline: np.ndarray) -> list[str]:
+        """Warnings about a model whose metric, with nothing changed, is `baseline`."""
+
+
+def site_gates(site: Site, gates: Gates) -> Gates:
     """From `(..., head, examples or 1, positions or 1)` gates to each token's: `(..., *tokens, head)`.
 
     The token axes may be 1. NumPy gates give NumPy gates.
@@ -177,8 +186,9 @@ def site_gates(site: Site, gates: Any) -> Any:
         raise ValueError(f"gates cannot vary by example: the batch axis of layer {site.layer} is not the example axis")
     first = np.zeros((1,) * site.position.ndim, np.int32)
     picked = gates[..., site.example if by_example else first, site.position if by_position else first]
-    xp = np if isinstance(picked, np.ndarray) else jnp
+    xp = picked.__array_namespace__()
     picked = xp.moveaxis(picked, gates.ndim - 3, -1)
     if by_position:
-        picked = xp.where(xp.broadcast_to(site.position[..., None] < 0, picked.shape), 1, picked)
+        is_padding = xp.broadcast_to(site.position[..., None] < 0, picked.shape)
+        picked = xp.where(is_padding, 1, picked)
     return picked

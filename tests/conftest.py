@@ -39,6 +39,47 @@ def pytest_addoption(parser):
     parser.addoption("--every-head", action="store_true", help="check all heads of real models, not a sample")
 
 
+# Parts of the names of the tests that `-m quick` runs.
+QUICK = (
+    "test_heads.py",
+    "tests/prompts/",
+    "test_precision.py::test_split_products_keep",
+    "test_gated.py",
+    "test_store.py",
+    "test_every_heads_effect_matches_transformers[llama-zero",
+    "test_every_heads_effect_matches_transformers[t5-patch",
+    "test_any_stack_of_gates_matches_a_loop[extra1",
+    "test_gradients_agree_with_finite_differences[patch",
+    "test_each_method_equals_a_loop[Precision.SPLIT-True-options1",
+    "test_a_sweep_prints_and_stores",
+    "test_its_runs_open_whole",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.nodeid for part in QUICK):
+            item.add_marker("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return refusing_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refusing_skips((yield))
+
+
+def refusing_skips(report):
+    """In CI, a test that skips has checked nothing, and must not pass for one that has."""
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped, which is a failure in CI: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny checkpoint, by its name in `data/tiny`."""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import jax_headgate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NUMBER = r"[-+]?\d+(?:\.\d+)?(?:e[-+]\d+)?"
 
 
 def blocks(page, language):
@@ -29,11 +31,39 @@ def test_examples_run(page, tmp_path, users_environment):
     environment = {**users_environment, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     # The set-up commands are run by CI itself.
     commands = [["bash", "-ec", block] for block in blocks(page, "bash") if "pip install" not in block]
+    printed = ""
     for command in [[sys.executable, "-c", "\n".join(blocks(page, "python"))], *commands]:
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         if "no network connection to the hub" in done.stderr:
             pytest.skip("offline")
         assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    print(printed)
+    for shown in blocks(page, "output"):
+        assert is_among(shown, printed), f"the page shows\n{shown}\nbut it printed\n{printed}"
+
+
+def is_among(shown, printed):
+    """Whether the lines `shown` follow each other in `printed`. A number may be off by rounding."""
+
+    def same(wanted, found):
+        # A head's name has the form of a number, but no sign and no more than two digits after its point.
+        if re.fullmatch(r"[-+]?\d+\.\d{3,}|[-+]\d+\.\d+", wanted) and re.fullmatch(NUMBER, found):
+            return abs(float(wanted) - float(found)) <= 0.002 + 2 * 10.0 ** -len(wanted.partition(".")[2])
+        return wanted == found
+
+    wanted, found = (re.findall(rf"{NUMBER}|\S", text) for text in (shown, printed))
+    return any(all(map(same, wanted, found[start:])) for start in range(len(found) - len(wanted) + 1))
+
+
+def test_shown_output_may_differ_only_by_rounding():
+    assert is_among("9.6  -0.331\n", "head effect\n9.6 -0.3304 0.1\n")
+    assert not any(is_among("9.6  -0.331\n", printed) for printed in ("9.7 -0.331", "9.6 0.331", "9.6 -0.34", "9.6"))
+
+
+def test_the_api_page_is_current():
+    script = runpy.run_path(str(ROOT / "docs/make_api.py"))
+    assert script["page"]() == script["PAGE"].read_text("utf-8"), "run python docs/make_api.py"
 
 
 @pytest.mark.docs

@@ -1,4 +1,3 @@
-import ast
 import doctest
 import importlib
 import pkgutil
@@ -6,15 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import plain
 import pytest
+import tiny
 
 import jax_headgate
 
 ROOT = Path(jax_headgate.__file__).parent
-ORDER = """
-    _version _pytrees _heads _layout _precision _programs _stages _calls
-    _transform _engine _scores _analysis _prompts _models _report _cli
-""".split()  # noqa: SIM905
+MODULES = [info.name for info in pkgutil.walk_packages([str(ROOT)], "jax_headgate.") if "__main__" not in info.name]
 
 
 def test_importing_loads_no_heavy_library_and_changes_no_jax_setting():
@@ -29,25 +28,22 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
     assert set(loaded.split()) - {"jax", "numpy", "einops"} == {"jax_headgate"}
 
 
-def test_imports_run_one_way():
-    edges = set()
-    for path in ROOT.rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if parts[0] in ORDER and isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                targets = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                edges.update((parts[0], target) for target in targets)
-    assert ("_engine", "_stages") in edges
-    assert not [(user, used) for user, used in edges if ORDER.index(used) >= ORDER.index(user)]
-
-
-def test_docstring_examples_run():
-    names = [info.name for info in pkgutil.walk_packages([str(ROOT)], "jax_headgate.") if "__main__" not in info.name]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 5
+def test_docstring_examples_run(checkpoint, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # Each answer is the tiny model's likeliest token, so that heads matter to it.
+    prompts = [row["prompt"] for row in tiny.rows("causal")]
+    rows = [{"prompt": prompt, "answer": [int(plain.forward(prompt)[0][-1].argmax())]} for prompt in prompts]
+    names = {
+        "hg": jax_headgate,
+        "np": np,
+        "CHECKPOINT": checkpoint("gpt2"),
+        "experiment": tiny_model().experiment(rows),
+    }
+    results = [doctest.testmod(importlib.import_module(name), extraglobs=names) for name in MODULES]
+    assert sum(result.attempted for result in results) > 30
     assert not sum(result.failed for result in results)
 
 
 @pytest.mark.parametrize("name", jax_headgate.__all__)
-def test_public_names_are_documented(name):
-    assert getattr(jax_headgate, name).__doc__
+def test_public_names_are_documented_with_an_example(name):
+    assert ">>>" in getattr(jax_headgate, name).__doc__

@@ -1,14 +1,17 @@
 """What if these heads go, or only these stay?"""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .._engine import Dense, Experiment, evaluate, full_gates
-from .._layout import HeadNames
-from .._scores import Scores
+from .._engine import Dense, full_gates
+from .._experiment import Experiment, running
+from .._layout import HeadNames, Layout
+from .._scores import Analysis, Scores, register
+from .._scores.axes import Sets
 from . import sets
-from .results import scores
+from .results import summarise
+
+_ABLATE = register(Analysis("ablate", "Effect of sets of heads", effects_in_run_json=True))
 
 
 def ablate(
@@ -16,11 +19,14 @@ def ablate(
     heads: HeadNames | None = None,
     *,
     keep: HeadNames | None = None,
-    gates: Any = None,
+    gates: ArrayLike | None = None,
     scale: float = 0.0,
     faithfulness: bool = False,
 ) -> Scores:
     """Ablate `heads` together, or all heads but `keep`, or try a stack of `gates`. `effect` is `(sets,)`.
+
+    >>> hg.ablate(experiment, "0.1,2.3").labels
+    ('without 0.1 2.3',)
 
     Args:
         gates: `(sets, layers, heads)`, then optionally `positions`, or `examples` and `positions`.
@@ -29,35 +35,38 @@ def ablate(
     """
     if sum(option is not None for option in (heads, keep, gates)) != 1:
         raise ValueError("give exactly one of heads, keep and gates")
-    layout, settings = experiment.layout, dict[str, Any]()
+    layout = experiment.layout
+    settings: dict[str, object] = {}
     if gates is None:
-        names = [layout.name(*head) for head in layout.indices(keep if heads is None else heads)]  # type: ignore[arg-type]
-        off, kept = (None, names) if heads is None else (names, None)
+        off, kept = _spelled(layout, heads), _spelled(layout, keep)
         gates = layout.gates(off=off, keep=kept, scale=scale)[None]
         settings = {"heads": off, "keep": kept, "scale": scale}
-        labels = [
-            f"{'only' if heads is None else 'without'} {' '.join(names) or 'none'}" + f", scale {scale:g}" * bool(scale)
-        ]
     elif scale:
         raise ValueError("scale applies to heads or keep; with gates, put the factor in the gates")
-    else:
-        labels = [f"set {index}" for index in range(len(gates))]
-    gates = full_gates(np.asarray(gates, np.float32), experiment._source, stacked=True)
-    if not len(gates) or not np.isfinite(gates).all():
+    n_examples, n_positions = len(experiment.examples), len(experiment.positions)
+    stack = full_gates(np.asarray(gates, np.float32), layout, n_examples, n_positions, stacked=True)
+    if not len(stack) or not np.isfinite(stack).all():
         raise ValueError("gates must hold at least one set, and only finite numbers")
+    labels = [_label(off, kept, scale)] if settings else [f"set {index}" for index in range(len(stack))]
 
-    found = evaluate(experiment, Dense(np.concatenate([gates, 0 * gates[:1]]) if faithfulness else gates))
-    effects, details = found.per_example[: len(gates)], {}
-    if faithfulness:
-        sets.check_contrast(found.baseline, found.per_example[-1])
-        details["faithfulness"] = sets.faithfulness(effects, found.per_example[-1]).tolist()
-    return scores(
-        experiment,
-        "ablate",
-        ("set",),
-        found.baseline,
-        effects,
-        labels=tuple(labels),
-        settings=settings,
-        details=details,
-    )
+    with running(experiment) as runner:
+        # Faithfulness needs one more run, with every head off.
+        found = runner.evaluate(Dense(np.concatenate([stack, 0 * stack[:1]]) if faithfulness else stack))
+        effects, details = found.per_example[: len(stack)], {}
+        if faithfulness:
+            sets.check_contrast(found.baseline, found.per_example[-1])
+            details["faithfulness"] = sets.faithfulness(effects, found.per_example[-1]).tolist()
+        return summarise(
+            runner, _ABLATE, Sets, found.baseline, effects, labels=labels, settings=settings, details=details
+        )
+
+
+def _spelled(layout: Layout, names: HeadNames | None) -> list[str] | None:
+    """The names as the layout spells them, each once."""
+    return None if names is None else [layout.name(*head) for head in layout.indices(names)]
+
+
+def _label(off: list[str] | None, kept: list[str] | None, scale: float) -> str:
+    word, names = ("without", off) if kept is None else ("only", kept)
+    label = f"{word} {' '.join(names or ['none'])}"
+    return f"{label}, scale {scale:g}" if scale else label

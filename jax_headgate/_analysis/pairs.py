@@ -2,11 +2,21 @@
 
 import numpy as np
 
-from .._engine import Experiment
+from .._experiment import Experiment, running
 from .._layout import HeadNames
-from .._scores import Scores
+from .._scores import Analysis, Scores, register
+from .._scores.axes import Pairs
 from . import sets
-from .results import scores
+from .results import summarise
+
+_PAIRS = register(
+    Analysis(
+        "pairs",
+        "Interactions between heads",
+        meaning="A single head's effect is the metric with it ablated, minus the baseline. A pair's is an "
+        "interaction: the effect of both, minus the effect of each alone.",
+    )
+)
 
 
 def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
@@ -14,12 +24,17 @@ def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
 
     `effect` is symmetric, `(heads, heads)`, with the single effects on its diagonal. Heads that stand in
     for each other have small single effects and a large interaction.
+
+    >>> hg.pairs(experiment, "0.1,1.2,2.3").effect.shape
+    (3, 3)
     """
-    chosen = sets.chosen(experiment, heads, least=2)
+    chosen = sets.chosen(experiment.layout, heads, least=2)
     single = np.eye(len(chosen), dtype=bool)
-    found = sets.without(experiment, chosen, (single[:, None] | single[None]).reshape(-1, len(chosen)), label="pairs")
-    both = found.per_example.reshape(len(chosen), len(chosen), -1)
-    alone = both[single]
-    interaction = np.where(single[..., None], both, both - (alone[:, None] + alone[None]))
-    labels = tuple(experiment.layout.name(*head) for head in chosen)
-    return scores(experiment, "pairs", ("first", "second"), found.baseline, interaction, labels=labels)
+    off = (single[:, None] | single[None]).reshape(-1, len(chosen))
+    with running(experiment) as runner:
+        found = sets.without(runner, chosen, off, label="pairs")
+        both = found.per_example.reshape(len(chosen), len(chosen), -1)
+        alone = both[single]
+        interaction = np.where(single[..., None], both, both - (alone[:, None] + alone[None]))
+        labels = [runner.layout.name(*head) for head in chosen]
+        return summarise(runner, _PAIRS, Pairs, found.baseline, interaction, labels=labels)

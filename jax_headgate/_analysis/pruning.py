@@ -1,15 +1,38 @@
 """Which heads can go? Removal in rounds, as in Michel et al. 2019."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._engine import Experiment, Gradients
-from .._scores import Scores
+from .._engine import Runner
+from .._experiment import Experiment, running
+from .._scores import Analysis, Scores, reading, register
+from .._scores.axes import Sets
+from .._scores.data import ScoreData
+from .._scores.drawing import LITERAL, beside_random, drawable, whole_model
 from . import sets
-from .results import scores
+from .results import summarise
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _RANDOM_DRAWS = 3
+
+
+def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
+    from matplotlib.ticker import PercentFormatter
+
+    curve = scores.details["curve"]
+    beside_random(ax, curve["fractions"], curve["metric"], curve["random"], "least important first", "removal")
+    whole_model(ax, scores.baseline)
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set_xlabel("heads removed")
+    ax.set_ylabel(f"{drawable(reading.metric_name(scores))} on held-out examples", **LITERAL)
+    ax.legend(frameon=False, fontsize=8)
+
+
+_PRUNING = register(Analysis("prune", "Pruning", heads_are="removed", draw_curve=_draw_curve))
 
 
 def least_important(
@@ -25,6 +48,9 @@ def least_important(
     A head's importance is the mean size of the metric's gradient in its gate, normalised within its layer.
     `Scores.heads` lists the removed heads in order, ready for `prune`. `effect` is the exact effect after
     each round on the examples in `holdout` (a fraction, or their indices), which play no part in the choice.
+
+    >>> hg.least_important(experiment, 0.25, rounds=1).labels
+    ('0 removed (0%)', '3 removed (25%)')
     """
     layout = experiment.layout
     heads = np.argwhere(layout.present)
@@ -34,42 +60,51 @@ def least_important(
             f"fraction must be at most 1 and remove at least one of the {len(heads)} heads, in one round or more; "
             f"not {fraction} in {rounds}"
         )
-    fit, held = sets.split(experiment, holdout, seed)
+    fit, held = sets.split(experiment.examples, holdout, seed)
     sizes = np.unique(np.linspace(0, count, rounds + 1).round().astype(int))
-    gradients = Gradients(experiment, fit, by_example=True)
+    with running(experiment) as runner:
+        removed = _choose(runner, fit, sizes[1:].tolist())
+
+        # When each head is removed: in the order chosen, and in a few random ones.
+        turn, rng = np.full(len(heads), len(heads)), np.random.default_rng(seed)
+        turn[removed] = range(count)
+        turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
+        off = (turns[:, None] < sizes[:, None]).reshape(-1, len(heads))
+        found = sets.without(runner, heads, off, held, "checking")
+        effects = found.per_example.reshape(len(turns), len(sizes), -1)
+        metric, *random = (effects + found.baseline).mean(-1, dtype=np.float64).tolist()
+        return summarise(
+            runner,
+            _PRUNING,
+            Sets,
+            found.baseline,
+            effects[0],
+            examples=held,
+            labels=[f"{size} removed ({size / len(heads):.0%})" for size in sizes],
+            settings={"fraction": fraction, "rounds": rounds, "seed": seed},
+            details={
+                "heads": [layout.name(*heads[index]) for index in removed],
+                "held_out": held,
+                "curve": {"fractions": (sizes / len(heads)).tolist(), "metric": metric, "random": random},
+            },
+        )
+
+
+def _choose(runner: Runner, examples: list[int], sizes: list[int]) -> list[int]:
+    """Indices among the heads that are present, in order of removal. Each round brings them to the next of `sizes`."""
+    present = runner.layout.present
+    heads, gradients = np.argwhere(present), runner.gradients(examples, by_example=True)
     removed: list[int] = []
-    with experiment._runtime.bar("scoring", len(sizes) - 1) as bar:
-        for size in sizes[1:]:
-            gates = layout.present.astype(np.float32)
+    with runner.progress("scoring", len(sizes)) as advance:
+        for size in sizes:
+            gates = present.astype(np.float32)
             gates[tuple(heads[removed].T)] = 0
             slopes = gradients(gates[None])[1][0]
             if not removed:
                 gradients.check(slopes)
             importance = np.abs(slopes).mean(-1) * gates
             importance /= np.maximum(np.linalg.norm(importance, axis=1, keepdims=True), 1e-30)
-            order = np.argsort(importance[layout.present], kind="stable").tolist()
+            order = np.argsort(importance[present], kind="stable").tolist()
             removed += [index for index in order if index not in removed][: size - len(removed)]
-            bar.update()
-
-    turn = np.full(len(heads), len(heads))
-    turn[removed] = range(count)
-    rng = np.random.default_rng(seed)
-    turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
-    found = sets.without(experiment, heads, (turns[:, None] < sizes[:, None]).reshape(-1, len(heads)), held, "checking")
-    effects = found.per_example.reshape(len(turns), len(sizes), -1)
-    metric = (effects + found.baseline).mean(-1, dtype=np.float64).tolist()
-    return scores(
-        experiment,
-        "prune",
-        ("set",),
-        found.baseline,
-        effects[0],
-        examples=held,
-        labels=tuple(f"{size} removed ({size / len(heads):.0%})" for size in sizes),
-        settings={"fraction": fraction, "rounds": rounds, "seed": seed},
-        details={
-            "heads": [layout.name(*heads[index]) for index in removed],
-            "held_out": held,
-            "curve": {"fractions": (sizes / len(heads)).tolist(), "metric": metric[0], "random": metric[1:]},
-        },
-    )
+            advance(1)
+    return removed

@@ -1,14 +1,14 @@
 """From per-example effects to `Scores`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .._engine import Experiment
-from .._scores import Scores
-
-HEAD_AXES = ("layer", "head")
+from .._engine import Runner
+from .._layout import Layout
+from .._scores import Analysis, Scores
+from .._scores.axes import EffectAxes
 
 
 def standard_error(values: np.ndarray) -> np.ndarray:
@@ -20,42 +20,51 @@ def standard_error(values: np.ndarray) -> np.ndarray:
         return values.std(-1, ddof=1, dtype=np.float64) / np.sqrt(count)
 
 
-def head_map(experiment: Experiment, heads: Any, values: np.ndarray) -> np.ndarray:
+def head_map(layout: Layout, heads: ArrayLike, values: np.ndarray) -> np.ndarray:
     """Spread one entry for each of `heads`, as `(row, head)`, over the layout; NaN elsewhere."""
-    full = np.full((*experiment.layout.shape, *values.shape[1:]), np.nan, values.dtype)
-    full[tuple(np.reshape(heads, (-1, 2)).T)] = values
+    full = np.full((*layout.shape, *values.shape[1:]), np.nan, values.dtype)
+    rows, columns = np.asarray(heads).reshape(-1, 2).T
+    full[rows, columns] = values
     return full
 
 
-def scores(
-    experiment: Experiment,
-    analysis: str,
-    axes: tuple[str, ...],
+def summarise(
+    runner: Runner,
+    analysis: Analysis,
+    axes: type[EffectAxes],
     baseline: np.ndarray,
     per_example: np.ndarray,
     *,
-    exact: Any = True,
+    effect: np.ndarray | None = None,
+    stderr: np.ndarray | None = None,
+    exact: np.ndarray | bool = True,
     examples: Sequence[int] | None = None,
-    settings: Mapping[str, Any] | None = None,
-    **fields: Any,
+    labels: Sequence[str] = (),
+    settings: Mapping[str, object] | None = None,
+    details: Mapping[str, object] | None = None,
+    warnings: Sequence[str] = (),
 ) -> Scores:
-    """`fields` are the other fields of `Scores`, and may replace `effect` and `stderr`."""
-    with np.errstate(invalid="ignore"):
-        fields.setdefault("effect", per_example.mean(-1, dtype=np.float64))
-    fields.setdefault("stderr", standard_error(per_example))
-    labels = experiment.examples
+    """An analysis's result, from its `(..., examples)` effects.
+
+    Args:
+        effect, stderr: in place of the mean of `per_example`, and of its standard error.
+        examples: the indices of those on the last axis, if it does not have them all.
+        settings: the analysis's own, which are added to the experiment's.
+    """
+    if effect is None:
+        with np.errstate(invalid="ignore"):
+            effect = per_example.mean(-1, dtype=np.float64)
     return Scores(
-        analysis=analysis,
-        layout=experiment.layout,
-        axes=axes,
+        analysis=analysis.name,
+        layout=runner.layout,
+        axes=axes.names,
+        effect=effect,
+        stderr=standard_error(per_example) if stderr is None else stderr,
         per_example=per_example,
         exact=np.broadcast_to(exact, per_example.shape[:-1]).copy(),
         baseline_per_example=baseline,
-        examples=labels if examples is None else tuple(labels[index] for index in examples),
-        settings={
-            **experiment._source.settings,
-            **(settings or {}),
-            "devices": experiment._runtime.take_device_count(),
-        },
-        **fields,
+        examples=runner.examples if examples is None else tuple(runner.examples[index] for index in examples),
+        labels=tuple(labels),
+        settings={**runner.settings, **(settings or {}), "devices": runner.count_devices()},
+        details={**(details or {}), "warnings": [*warnings, *runner.doubts(baseline)]},
     )

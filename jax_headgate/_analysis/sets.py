@@ -1,20 +1,19 @@
 """What the analyses of sets of heads share."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from .._engine import Dense, Effects, Experiment, evaluate
-from .._layout import HeadNames
+from .._engine import Dense, Effects, Runner
+from .._layout import HeadNames, Layout
 from .results import standard_error
 
 Head = tuple[int, int]
 
 
-def chosen(experiment: Experiment, heads: HeadNames | None, least: int) -> list[Head]:
+def chosen(layout: Layout, heads: HeadNames | None, least: int) -> list[Head]:
     """The named heads, or all."""
-    layout = experiment.layout
     found = layout.indices(layout.names if heads is None else heads)
     if len(found) < least:
         raise ValueError(f"name at least {least} different heads, not {len(found)}")
@@ -22,18 +21,18 @@ def chosen(experiment: Experiment, heads: HeadNames | None, least: int) -> list[
 
 
 def without(
-    experiment: Experiment,
-    heads: Any,
+    runner: Runner,
+    heads: ArrayLike,
     off: np.ndarray,
     examples: Sequence[int] | None = None,
     label: str = "ablating",
 ) -> Effects:
     """The effect of each row of `off`, `(sets, len(heads))`, which marks the heads to ablate together."""
     distinct, inverse = np.unique(off, axis=0, return_inverse=True)
-    gates = np.ones((len(distinct), *experiment.layout.shape, 1, 1), np.float32)
-    rows, columns = np.transpose(heads)
+    gates = np.ones((len(distinct), *runner.layout.shape, 1, 1), np.float32)
+    rows, columns = np.asarray(heads).T
     gates[:, rows, columns, 0, 0] = ~distinct
-    found = evaluate(experiment, Dense(gates), examples, label)
+    found = runner.evaluate(Dense(gates), examples, label)
     return Effects(found.baseline, found.per_example[inverse.ravel()])
 
 
@@ -53,9 +52,8 @@ def faithfulness(effects: np.ndarray, none: np.ndarray) -> np.ndarray:
     return 1 - effects.mean(-1, dtype=np.float64) / none.mean(dtype=np.float64)
 
 
-def split(experiment: Experiment, holdout: float | Sequence[int], seed: int) -> tuple[list[int], list[int]]:
+def split(labels: Sequence[str], holdout: float | Sequence[int], seed: int) -> tuple[list[int], list[int]]:
     """The examples to fit on, and those held out. Repeats of one prompt stay on one side of a random split."""
-    labels = experiment.examples
     if isinstance(holdout, int | float):
         if not 0 < holdout < 1:
             raise ValueError(f"holdout must be a fraction between 0 and 1, or a list of indices, not {holdout}")

@@ -1,59 +1,94 @@
 """Each head's fair share of what a group of heads does together."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from .._engine import Experiment
+from .._engine import Effects, Runner
+from .._experiment import Experiment, running
 from .._layout import HeadNames
-from .._scores import Scores
+from .._scores import Analysis, Scores, register
+from .._scores.axes import Heads
 from . import sets
-from .results import HEAD_AXES, head_map, scores, standard_error
+from .results import head_map, standard_error, summarise
+
+_SHAPLEY = register(
+    Analysis(
+        "shapley",
+        "Shapley value of each head",
+        meaning="A Shapley value is a head's share of the effect of ablating all the studied heads.",
+        may_estimate=True,
+    )
+)
+
+
+class _Shares(NamedTuple):
+    runs: Effects
+    """The last of them ablates the whole group."""
+    values: np.ndarray
+    """`(heads, examples)`."""
+    sampling_error: np.ndarray
+    """`(heads,)`."""
 
 
 def shapley(experiment: Experiment, heads: HeadNames | None = None, *, samples: int = 32, seed: int = 0) -> Scores:
     """The mean effect of ablating each of `heads` (all by default), over orders of ablating them all.
 
-    The values sum to the effect of ablating the whole group, `details["total"]`. `samples` random orders
-    are drawn, each with its reverse, at about `samples * len(heads)` runs. If trying every subset takes no
-    more, that is done and the values are exact. Otherwise `stderr` includes the sampling error, which
-    `details["sampling_stderr"]` gives alone.
+    `effect` is `(layers, heads)`, and sums to the effect of ablating the whole group, `details["total"]`.
+    `samples` random orders are drawn, each with its reverse, at about `samples * len(heads)` runs. If trying
+    every subset takes no more, that is done and the values are exact. Otherwise `stderr` includes the sampling
+    error, which `details["sampling_stderr"]` gives alone.
+
+    >>> scores = hg.shapley(experiment, "0.1,1.2,2.3")
+    >>> bool(np.isclose(np.nansum(scores.effect), scores.details["total"]))
+    True
     """
     if samples < 4 or samples % 2:
         raise ValueError(f"samples must be even and at least 4, since orders come in pairs; not {samples}")
-    chosen = sets.chosen(experiment, heads, least=1)
-    count = len(chosen)
-    exact = 2**count <= samples * count
-    if exact:
-        off = (np.arange(2**count)[:, None] >> np.arange(count)) % 2 == 1
-        found = sets.without(experiment, chosen, off, label="shapley")
-        # A subset counts for each head in it, and against each head outside it.
-        share = np.array([1 / (count * math.comb(count - 1, size)) for size in range(count)] + [0])
-        sizes = off.sum(1, keepdims=True)
-        values = np.where(off, share[sizes - 1], -share[sizes]).T @ found.per_example
-        sampling = np.zeros(count)
-    else:
-        drawn = np.random.default_rng(seed).permuted(np.tile(np.arange(count), (samples // 2, 1)), axis=1)
-        turn = np.concatenate([drawn, count - 1 - drawn])
-        off = turn[:, None] < np.arange(count + 1)[:, None]
-        found = sets.without(experiment, chosen, off.reshape(-1, count), label="shapley")
-        steps = np.diff(found.per_example.reshape(samples, count + 1, -1), axis=1)
-        by_pair = np.take_along_axis(steps, turn[..., None], axis=1).reshape(2, samples // 2, count, -1).mean(0)
-        values, sampling = by_pair.mean(0), standard_error(by_pair.mean(-1).T)
+    layout = experiment.layout
+    chosen = sets.chosen(layout, heads, least=1)
+    names = [layout.name(*head) for head in chosen]
+    exact = 2 ** len(chosen) <= samples * len(chosen)
+    with running(experiment) as runner:
+        runs, values, sampling = _every_subset(runner, chosen) if exact else _sampled(runner, chosen, samples, seed)
+        return summarise(
+            runner,
+            _SHAPLEY,
+            Heads,
+            runs.baseline,
+            head_map(layout, chosen, values.astype(np.float32)),
+            exact=head_map(layout, chosen, np.full(len(chosen), float(exact))) == 1,
+            stderr=head_map(layout, chosen, np.hypot(standard_error(values), sampling)),
+            settings={"heads": names, "samples": samples, "seed": seed},
+            details={
+                "total": float(runs.per_example[-1].mean()),
+                "sampling_stderr": dict(zip(names, sampling.tolist())),
+            },
+        )
 
-    studied = ~np.isnan(head_map(experiment, chosen, np.zeros(count)))
-    names = [experiment.layout.name(*head) for head in chosen]
-    return scores(
-        experiment,
-        "shapley",
-        HEAD_AXES,
-        found.baseline,
-        head_map(experiment, chosen, values.astype(np.float32)),
-        exact=studied & exact,
-        stderr=head_map(experiment, chosen, np.hypot(standard_error(values), sampling)),
-        settings={"heads": names, "samples": samples, "seed": seed},
-        details={
-            "total": float(found.per_example[-1].mean()),
-            "sampling_stderr": dict(zip(names, sampling.tolist())),
-        },
-    )
+
+def _every_subset(runner: Runner, heads: list[sets.Head]) -> _Shares:
+    count = len(heads)
+    off = (np.arange(2**count)[:, None] >> np.arange(count)) % 2 == 1
+    runs = sets.without(runner, heads, off, label="shapley")
+    # The fraction of orders in which a head comes straight after one particular subset of that size.
+    share = np.array([1 / (count * math.comb(count - 1, size)) for size in range(count)] + [0])
+    # A subset counts for each head in it, and against each head outside it.
+    sizes = off.sum(1, keepdims=True)
+    weights = np.where(off, share[sizes - 1], -share[sizes])
+    return _Shares(runs, weights.T @ runs.per_example, np.zeros(count))
+
+
+def _sampled(runner: Runner, heads: list[sets.Head], samples: int, seed: int) -> _Shares:
+    count = len(heads)
+    # When each head's turn comes in each order. Errors in an order and its reverse tend to cancel.
+    drawn = np.random.default_rng(seed).permuted(np.tile(np.arange(count), (samples // 2, 1)), axis=1)
+    turn = np.concatenate([drawn, count - 1 - drawn])
+    off = turn[:, None] < np.arange(count + 1)[:, None]
+    runs = sets.without(runner, heads, off.reshape(-1, count), label="shapley")
+
+    by_turn = np.diff(runs.per_example.reshape(samples, count + 1, -1), axis=1)
+    by_head = np.take_along_axis(by_turn, turn[..., None], axis=1)
+    by_pair = by_head.reshape(2, samples // 2, count, -1).mean(0)
+    return _Shares(runs, by_pair.mean(0), standard_error(by_pair.mean(-1).T))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._analysis import ablate
+from .._analysis.ablate import ablate
 from .job import Job
 from .options import add_common
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._analysis import circuit
+from .._analysis.circuit import circuit
 from .job import Job
 from .options import add_common, add_holdout, positive
 

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import jax
-
-from .._engine import Journal
+from .._engine.journal import journal_path
 from .._report import RUN_FILES
 
 
@@ -34,16 +32,15 @@ def _finished(folder: Path) -> str | None:
 
 
 @contextmanager
-def progress(folder: Path, request: str) -> Iterator[Journal]:
-    """This run's journal, which is removed when the block ends well."""
-    path = folder / f"progress-{request}-{jax.process_index()}.sqlite"
+def keeping_progress(folder: Path, request: str) -> Iterator[None]:
+    """Around a run that keeps its progress in `folder`. That is removed when the block ends well."""
+    path = journal_path(folder, request)
     new_folder, resumed = not folder.exists(), path.exists()
     folder.mkdir(parents=True, exist_ok=True)
     if resumed:
         print(f"going on from the progress in {folder}")
     try:
-        with closing(Journal(path)) as journal:
-            yield journal
+        yield
     except (ValueError, MemoryError):
         # A refused request must not claim the folder against the corrected one.
         if not resumed:

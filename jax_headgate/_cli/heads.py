@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._models import Origin
+from .._description import ModelDescription
 from .options import MODEL_HELP
 
 SUMMARY = "list a model's stacks, layers and heads, without downloading its weights"
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    layout = Origin(args.model, args.revision).outline.layout
+    layout = ModelDescription(args.model, args.revision).outline.layout
     stacks = dict.fromkeys(layer.stack for layer in layout.layers)
     print(layout)
     print(f"{len(layout.names)} heads in {len(layout)} layers; stacks:", ", ".join(stacks))

@@ -16,6 +16,7 @@ import jax
 
 from .._version import __version__
 from . import ablate, circuit, heads, pairs, prune, rank, shapley, sweep
+from .flags import with_flags
 
 _COMMANDS = sweep, ablate, rank, pairs, shapley, circuit, prune, heads
 
@@ -78,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print("headgate: error:", *message.splitlines(), file=sys.stderr)
+    print("headgate: error:", *with_flags(message).splitlines(), file=sys.stderr)
     return 1
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._analysis import pairs
+from .._analysis.pairs import pairs
 from .job import Job
 from .options import add_common
 

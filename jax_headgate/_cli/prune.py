@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from .._analysis import least_important
+from .._analysis.pruning import least_important
+from .._checkpoints.pruned import check_destination, model_files
+from .._description import ModelDescription
 from .._layout import HeadNames
-from .._models import Origin
-from .._models.pruning import check_destination, install, model_files
 from .._report import RUN_FILES
 from .folder import check_folder
 from .job import Job
@@ -36,13 +36,13 @@ def run(args: argparse.Namespace) -> None:
     if args.ablate != "zero":
         raise ValueError(f"a removed head gives zero, so prune cannot use --ablate {args.ablate}")
     job = None if args.fraction is None else Job(args)
-    origin = job.origin if job else Origin(args.model, args.revision)
+    description = job.description if job else ModelDescription(args.model, args.revision)
     folder = Path(args.out).expanduser()
-    check_destination(origin, folder, empty=False)
+    check_destination(description.checkpoint, folder, empty=False)
 
     def save(heads: HeadNames) -> None:
-        install(origin, heads, folder, args.full_size)
-        layout = origin.outline.layout
+        description.save_without(heads, folder, args.full_size)
+        layout = description.outline.layout
         print(f"wrote {folder}, without {len(layout.indices(heads))} of {len(layout.names)} heads")
 
     if job:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._analysis import rank
+from .._analysis.rank import rank
 from .job import Job
 from .options import add_common, positive
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .._analysis import shapley
+from .._analysis.shapley import shapley
 from .job import Job
 from .options import add_common, add_seed, positive
 

@@ -1,11 +1,8 @@
 """`headgate sweep`."""
 
 import argparse
-from dataclasses import replace
 
-from .._analysis import sweep
-from .._engine import Experiment
-from .._scores import Scores
+from .._analysis.sweep import sweep
 from .job import Job
 from .options import add_common
 
@@ -19,14 +16,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    job = Job(args)
-
-    def analyse(experiment: Experiment) -> Scores:
-        scores = sweep(experiment, by=args.by)
-        if args.by == "head":
-            return scores
-        tokens = job.origin.pieces(job.study.samples[0].prompt.tokens)
-        padded = [""] * (job.study.longest - len(tokens)) + tokens + [""] * (len(scores.labels) - job.study.longest)
-        return replace(scores, details={"tokens": padded})
-
-    job.run(analyse)
+    Job(args).run(lambda experiment: sweep(experiment, by=args.by))

@@ -1,26 +1,25 @@
-"""Runs any source's chains: one sweep loop, one chunker, one backward pass."""
+"""Runs any source's chains: one sweep loop, one chunker, one backward pass. Analyses see only `Runner`."""
 
 from .configs import Configs, Dense, Singles, full_gates
-from .evaluate import Effects, evaluate
-from .experiment import Experiment
+from .devices import Devices
+from .evaluate import Effects
 from .gradients import Gradients
-from .journal import Journal
+from .memory import device_memory, show_bytes
+from .options import Options
 from .rehearsal import Hollow, rehearse
-from .runtime import Options, Runtime, device_memory, show_bytes
+from .runner import Runner
 
 __all__ = [
     "Configs",
     "Dense",
+    "Devices",
     "Effects",
-    "Experiment",
     "Gradients",
     "Hollow",
-    "Journal",
     "Options",
-    "Runtime",
+    "Runner",
     "Singles",
     "device_memory",
-    "evaluate",
     "full_gates",
     "rehearse",
     "show_bytes",

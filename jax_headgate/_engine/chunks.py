@@ -19,7 +19,7 @@ class Chunk:
     cost: float
 
 
-def plan(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int) -> list[Chunk]:
+def plan_chunks(starts: np.ndarray, n_sites: int, rows: int, widest: int, overhead: int) -> list[Chunk]:
     """Chunks for configurations that first change the sites `starts`; `n_sites` there means none.
 
     A call costs as much as `overhead` rows besides its own, which is the price of reading the weights.

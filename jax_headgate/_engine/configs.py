@@ -1,21 +1,23 @@
 """Stacks of gate configurations. A sweep's are too many to hold as one array, so it has its own kind."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from .._stages import Source
+from .._layout import Layout
+from .._stages import Gates
 
 
-def full_gates(gates: Any, source: Source, stacked: bool = False) -> Any:
-    """Check a user's gates, and give them both an example axis and a position axis."""
+def full_gates(gates: Gates, layout: Layout, examples: int, positions: int, stacked: bool = False) -> Gates:
+    """Check a user's gates, and give them both an example axis and a position axis.
+
+    `examples` and `positions` are the experiment's counts. If `stacked`, the gates have a first axis of configurations.
+    """
     shape = gates.shape[stacked:]
-    examples, positions = len(source.examples), len(source.positions)
     extra = (1,) * (4 - len(shape)) + shape[2:]
-    fits = 2 <= len(shape) <= 4 and shape[:2] == source.layout.shape
+    fits = 2 <= len(shape) <= 4 and shape[:2] == layout.shape
     if not (fits and extra[0] in (1, examples) and extra[1] in (1, positions)):
-        layers, heads = source.layout.shape
+        layers, heads = layout.shape
         start = f"{'configs, ' if stacked else ''}{layers}, {heads}"
         raise ValueError(
             f"gates must have shape ({start}), ({start}, {positions}) to vary by position, or "

@@ -6,35 +6,38 @@ structure share one backward program, and only one call's intermediates are in m
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._calls import GatesOf, as_stages, fuse, program_of, with_gates
+from .._digest import digest
 from .._programs import compiled
+from .._pytrees import PyTree
 from .._stages import Key, Site, Stage, site_gates
-from .batch import Batch
-from .experiment import Experiment
-from .journal import digest
-from .runtime import Worker
+from .cluster import combine
+from .context import Baselines, Context
+from .devices import Worker
+from .placed import PlacedChain
 
 Weigh = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Cotangent = list[jax.Array | np.ndarray]
+"""One for each of a value's float leaves."""
 
 
 class Gradients:
-    """Differentiates the metric of `examples` (all by default), at one setting of the gates after another."""
+    """Differentiates the metric of some examples, at one setting of the gates after another."""
 
-    def __init__(self, experiment: Experiment, examples: Sequence[int] | None = None, by_example: bool = False) -> None:
-        self._source, self._runtime = experiment._source, experiment._runtime
-        self._wanted = list(range(len(self._source.examples)) if examples is None else examples)
-        self._chains = self._source.chains(self._runtime.scope(self._wanted, by_example=by_example))
-        self._runtime.require(max(chain.gradient_bytes for chain in self._chains))
-        sites = [site for chain in self._chains for site in chain.sites]
-        self.by_example = by_example and all(site.example is not None for site in sites)
+    def __init__(self, context: Context, examples: list[int], by_example: bool) -> None:
+        self._context, self._wanted = context, examples
+        self._n_examples = len(context.source.examples)
+        self._chains = context.source.chains(context.devices.request(examples, by_example=by_example))
+        context.devices.require(self._chains, gradient=True)
+        self.by_example = by_example and all(site.example is not None for chain in self._chains for site in chain.sites)
         """False if it was not asked for, or if the model's tokens cannot be assigned to examples."""
-        self._latest: dict[Worker, Batch] = {}
+        self._baselines = Baselines()
 
     def __call__(self, gates: np.ndarray, weigh: Weigh | None = None, label: str = "") -> tuple[np.ndarray, np.ndarray]:
         """The metric `(settings, examples)` and its gradient at each of `(settings, layers, heads)` gates.
@@ -42,32 +45,29 @@ class Gradients:
         The gradient is `(settings, layers, heads, examples)` by example, and else summed to a last axis
         of 1. `weigh(metric, example indices)` gives each example's weight in it: a loss's derivative.
         """
-        runtime, n_examples = self._runtime, len(self._source.examples)
+        context, chains = self._context, self._chains
         gates = gates.astype(np.float32)
-        metric = np.zeros((len(gates), n_examples), np.float32)
-        slopes = np.zeros((*gates.shape, n_examples if self.by_example else len(self._chains)), np.float32)
-        n_parts = runtime.parts(len(self._chains))
+        metric = np.zeros((len(gates), self._n_examples), np.float32)
+        # Summed slopes get a column for each chain, so that their sum does not depend on which finishes first.
+        slopes = np.zeros((*gates.shape, self._n_examples if self.by_example else len(chains)), np.float32)
+        n_parts = context.crew.parts(len(chains))
 
         def work(worker: Worker, index: int, parts: list[int]) -> bool:
-            chain = self._chains[index]
-            if worker not in self._latest or self._latest[worker].chain is not chain:
-                self._latest[worker] = Batch(self._source.layout, chain, worker, runtime.memory)
+            chain = chains[index]
+            placed = self._baselines.get(worker, index, partial(context.place, chain, worker))
+            columns = chain.examples if self.by_example else [index]
             mine = [setting for setting in range(len(gates)) if setting % n_parts in parts]
             for setting in mine:
                 key = digest("gradient", gates[setting], chain.examples, self._wanted, self.by_example, weigh is None)
-                known = runtime.recall(key)
-                if known is None:
-                    known = self._backward(self._latest[worker], gates[setting], weigh)
-                    runtime.remember(key, known)
-                metric[setting, chain.examples] = known[0]
-                slopes[setting][..., chain.examples if self.by_example else [index]] = known[1]
-                bar.update(1 / runtime.local_share)
+                found = context.journal.recall(key, partial(self._backward, placed, gates[setting], weigh))
+                metric[setting, chain.examples], slopes[setting][..., columns] = found
+                advance(1 / context.crew.local_share)
             return bool(mine)
 
-        with runtime.bar(label, len(gates) * len(self._chains)) as bar:
-            runtime.share(len(self._chains), work)
-        metric, slopes = runtime.combine(metric, slopes)
-        return metric[:, self._wanted], slopes[..., self._wanted] if self.by_example else slopes.sum(-1, keepdims=True)
+        with context.progress(label, len(gates) * len(chains)) as advance:
+            context.crew.share(len(chains), work)
+        metric, slopes = combine(metric)[:, self._wanted], combine(slopes)
+        return metric, slopes[..., self._wanted] if self.by_example else slopes.sum(-1, keepdims=True)
 
     def check(self, slopes: np.ndarray) -> None:
         """Refuse a gradient that cannot order the heads."""
@@ -79,42 +79,42 @@ class Gradients:
                 "their prompts: choose a smooth metric such as logprob, or use sweep"
             )
 
-    def _backward(self, batch: Batch, gates: np.ndarray, weigh: Weigh | None) -> list[np.ndarray]:
-        chain = batch.chain
+    def _backward(self, placed: PlacedChain, gates: np.ndarray, weigh: Weigh | None) -> list[np.ndarray]:
+        chain = placed.chain
 
         def token_gates(site: Site) -> np.ndarray:
-            shared = site_gates(site, gates[site.layer, batch.head_numbers(site), None, None])
+            shared = site_gates(site, gates[site.layer, placed.head_numbers(site), None, None])
             tokens = site.example.shape if self.by_example and site.example is not None else shared.shape[:-1]
             return np.ascontiguousarray(np.broadcast_to(shared, (*tokens, shared.shape[-1])))
 
-        values = with_gates(batch.fixed, batch.sites, token_gates)
-        stages = [fuse(as_stages(call, values), batch.read_after(i)) for i, call in enumerate(batch.gated_calls)]
+        values = with_gates(placed.fixed, placed.sites, token_gates)
+        stages = [fuse(as_stages(call, values), placed.read_after(i)) for i, call in enumerate(placed.gated_calls)]
         for stage in stages:
             values.update(zip(stage.writes, program_of(stage)(*(values[key] for key in stage.reads))))
 
-        metric = batch.metric(values[chain.output])
+        metric = placed.metric(values[chain.output])
         weights = np.zeros(values[chain.output].shape, np.float32)
         weights[: len(metric)] = np.where(
             np.isin(chain.examples, self._wanted), weigh(metric, chain.examples) if weigh else 1, 0
         )
-        varying = batch.gated_keys | {GatesOf(site) for site in batch.sites}
+        varying = placed.gated_keys | {GatesOf(site) for site in placed.sites}
         cotangents = _pull_back(stages, values, varying, {chain.output: [weights]})
-        found = [(site, cotangents[GatesOf(site)][0]) for site in batch.sites if GatesOf(site) in cotangents]
+        found = [(site, cotangents[GatesOf(site)][0]) for site in placed.sites if GatesOf(site) in cotangents]
 
-        slopes = np.zeros((*gates.shape, len(self._source.examples) if self.by_example else 1), np.float32)
+        slopes = np.zeros((*gates.shape, self._n_examples if self.by_example else 1), np.float32)
         for site, to_gates in found:
             to_gates = np.asarray(to_gates).reshape(-1, to_gates.shape[-1])
             owners = site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
-            np.add.at(slopes[site.layer], (np.array(batch.head_numbers(site))[None], owners[:, None]), to_gates)
+            np.add.at(slopes[site.layer], (np.array(placed.head_numbers(site))[None], owners[:, None]), to_gates)
         return [metric, slopes[..., chain.examples] if self.by_example else slopes]
 
 
 def _pull_back(
-    stages: Sequence[Stage], values: dict[Key, Any], varying: set[Key], cotangents: dict[Key, list[Any]]
-) -> dict[Key, list[Any]]:
+    stages: Sequence[Stage], values: dict[Key, PyTree], varying: set[Key], cotangents: dict[Key, Cotangent]
+) -> dict[Key, Cotangent]:
     """Carry `cotangents` back through the stages to the `varying` keys that none writes, freeing `values`."""
     # The first layer's input does not vary, but differentiating it too lets all layers share one program.
-    differentiated: dict[Callable[..., Any], set[int]] = {}
+    differentiated: dict[Callable[..., PyTree], set[int]] = {}
     for stage in stages:
         differentiated.setdefault(stage.fn, set()).update(i for i, key in enumerate(stage.reads) if key in varying)
 
@@ -133,16 +133,16 @@ def _pull_back(
     return cotangents
 
 
-def _floats(tree: Any) -> list[jax.Array]:
+def _floats(tree: PyTree) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
 
 
-def _with_floats(tree: Any, floats: list[jax.Array]) -> Any:
+def _with_floats(tree: PyTree, floats: list[jax.Array]) -> PyTree:
     supply = iter(floats)
     return jax.tree.map(lambda leaf: next(supply) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf, tree)
 
 
-def _add(first: Any, second: Any) -> Any:
+def _add(first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(jnp.add, first, second)
 
 
@@ -153,11 +153,11 @@ class _Pullback:
     A cotangent is a list over a value's float leaves, or `None` for a result that the metric ignores.
     """
 
-    fn: Callable[..., Any]
+    fn: Callable[..., PyTree]
     places: tuple[int, ...]
 
-    def __call__(self, args: list[Any], cotangents: list[Any]) -> Any:
-        def restricted(floats: list[Any]) -> list[Any]:
+    def __call__(self, args: list[PyTree], cotangents: list[PyTree]) -> PyTree:
+        def restricted(floats: list[PyTree]) -> list[PyTree]:
             varied = dict(zip(self.places, floats))
             results = self.fn(*(_with_floats(arg, varied[i]) if i in varied else arg for i, arg in enumerate(args)))
             return [None if cotangent is None else _floats(result) for result, cotangent in zip(results, cotangents)]

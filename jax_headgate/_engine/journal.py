@@ -1,54 +1,66 @@
 """Finished pieces of work, kept on disk so that an interrupted run can go on."""
 
-import hashlib
 import io
 import sqlite3
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
+import jax
 import numpy as np
 
 
-def digest(*parts: Any) -> bytes:
-    """A name for a piece of work, from arrays and plain values."""
-    state = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            state.update(repr((part.shape, part.dtype)).encode())
-            state.update(np.ascontiguousarray(part).data)
-        else:
-            state.update(repr(part).encode())
-    return state.digest()
+def journal_path(folder: Path, run_name: str) -> Path:
+    """Each process keeps its own."""
+    return folder / f"progress-{run_name}-{jax.process_index()}.sqlite"
 
 
 class Journal:
     """Arrays by `digest`. Whoever opens one answers for its belonging to this experiment.
 
     Analyses are deterministic, so a rerun asks for the same pieces in the same order, and replays them.
+    With no path, it keeps nothing.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._lock = threading.Lock()
-        self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-        # The write-ahead log survives a kill without a flush for each entry. An exclusive lock keeps a
-        # second run out, and lets the log work on network file systems.
-        self._database.executescript(
-            "pragma busy_timeout = 0; pragma locking_mode = exclusive; pragma journal_mode = wal;"
-            "pragma synchronous = normal; create table if not exists done (key blob primary key, arrays blob)"
-        )
+        self._database = None if path is None else _open(path)
 
     def get(self, key: bytes) -> list[np.ndarray] | None:
+        if self._database is None:
+            return None
         with self._lock:
             row = self._database.execute("select arrays from done where key = ?", (key,)).fetchone()
         return None if row is None else list(np.load(io.BytesIO(row[0])).values())
 
     def put(self, key: bytes, arrays: Sequence[np.ndarray]) -> None:
+        if self._database is None:
+            return
         data = io.BytesIO()
         np.savez(data, *arrays)
         with self._lock:
             self._database.execute("insert or replace into done values (?, ?)", (key, data.getvalue()))
 
+    def recall(self, key: bytes, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+        """What is kept under `key`; failing that, what `compute` gives, which is then kept."""
+        arrays = self.get(key)
+        if arrays is None:
+            arrays = compute()
+            self.put(key, arrays)
+        return arrays
+
     def close(self) -> None:
-        self._database.close()
+        if self._database is not None:
+            self._database.close()
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+    # The write-ahead log survives a kill without a flush for each entry. An exclusive lock keeps a
+    # second run out, and lets the log work on network file systems.
+    database.executescript(
+        "pragma busy_timeout = 0; pragma locking_mode = exclusive; pragma journal_mode = wal;"
+        "pragma synchronous = normal; create table if not exists done (key blob primary key, arrays blob)"
+    )
+    return database

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from .._programs import Program, stand_in
+from .._pytrees import PyTree
 
 # By this many calls in a row to programs already met, the analysis is only repeating itself.
 _MOST_REPEATS = 400
@@ -36,14 +36,14 @@ class _Done(Exception):
 def rehearse(analyse: Callable[[], object], pool: Executor) -> None:
     """Have `pool` compile what `analyse` would run on the first device. Its weights must be `Hollow`."""
     sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    results: dict[Hashable, Any] = {}
+    results: dict[Hashable, PyTree] = {}
     repeats = 0
 
-    def describe(leaf: np.ndarray) -> Any:
+    def describe(leaf: np.ndarray) -> PyTree:
         # JAX finds the executable again only if it is told which arguments will be on the device already.
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) if isinstance(leaf, Hollow) else leaf
 
-    def call(program: Program, args: tuple[Any, ...]) -> Any:
+    def call(program: Program, args: tuple[PyTree, ...]) -> PyTree:
         nonlocal repeats
         key = signature(program, args)
         repeats = repeats + 1 if key in results else 0
@@ -64,7 +64,7 @@ def rehearse(analyse: Callable[[], object], pool: Executor) -> None:
         stand_in.reset(token)
 
 
-def signature(program: Program, args: tuple[Any, ...]) -> Hashable:
+def signature(program: Program, args: tuple[PyTree, ...]) -> Hashable:
     """What is equal for two calls that share an executable."""
     leaves, structure = jax.tree.flatten(args)
     return program, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)

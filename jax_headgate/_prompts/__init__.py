@@ -1,7 +1,7 @@
 """Prompt files to rows, and rows to tokens."""
 
-from .read import read_prompts
+from .read import Prompts, read_prompts
 from .rows import Row, refuse_rows
 from .spacing import join
 
-__all__ = ["Row", "join", "read_prompts", "refuse_rows"]
+__all__ = ["Prompts", "Row", "join", "read_prompts", "refuse_rows"]

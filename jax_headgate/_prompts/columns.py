@@ -1,6 +1,7 @@
 """Which of the user's columns holds what: our names, the field's layouts, and near misses."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ ABSENT: Any = object()
 
 
 @dataclass(frozen=True)
-class Plan:
+class ColumnMap:
     """Where a file keeps each part of a row."""
 
     paths: Mapping[str, str]
@@ -74,6 +75,11 @@ def lookup(record: Any, path: str) -> Any:
     return ABSENT
 
 
+def mapping(**columns: object) -> str:
+    """The argument that maps these columns, for a message."""
+    return f"`columns={json.dumps(columns, ensure_ascii=False, default=str)}`"
+
+
 def check_mapping(columns: Mapping[str, str] | None) -> dict[str, str]:
     """`columns`, keyed by our own spelling of each name."""
     ours = {key(name): name for name in SPELLINGS}
@@ -81,7 +87,7 @@ def check_mapping(columns: Mapping[str, str] | None) -> dict[str, str]:
         raise ValueError(f"columns must be a dict such as {{'prompt': 'text'}}, not {columns!r}")
     for name in columns or {}:
         if key(name) not in ours:
-            raise ValueError(f"--columns maps {name!r}, which is not one of {', '.join(SPELLINGS)}")
+            raise ValueError(f"`columns=` maps {name!r}, which is not one of {', '.join(SPELLINGS)}")
     return {ours[key(name)]: "" if path is None else str(path).strip() for name, path in (columns or {}).items()}
 
 
@@ -105,11 +111,11 @@ def missing_prompt(names: Iterable[object], columns: Mapping[str, str]) -> Value
         return _missing("prompt", columns["prompt"], names)
     return ValueError(
         f"there is no 'prompt' column among {_shown(names)}: name the columns in a header, "
-        "or map yours with --columns prompt=NAME,answer=NAME (columns= in Python)"
+        f"or map yours with {mapping(prompt='NAME', answer='NAME')}"
     )
 
 
-def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token_ids: bool) -> Plan:
+def map_columns(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token_ids: bool) -> ColumnMap:
     """Recognise the layout. The user's `columns` come first, and an empty one leaves that part out."""
     names = list(dict.fromkeys(name for record in records for name in record))
     keys = {key(name) for name in names}
@@ -145,7 +151,7 @@ def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token
             found = [name for name in found if key(name) in _TOKEN_ID_COLUMNS] or found
         if len(found) > 1:
             raise ValueError(
-                f"both {found[0]!r} and {found[1]!r} could be the {ours}: choose with --columns {ours}=NAME"
+                f"both {found[0]!r} and {found[1]!r} could be the {ours}: choose with {mapping(**{ours: 'NAME'})}"
             )
         if found:
             paths[ours] = found[0]
@@ -153,11 +159,12 @@ def plan(records: Sequence[Mapping[Any, Any]], columns: Mapping[str, str], token
         raise missing_prompt(names, columns)
     if not token_ids and (ids := [path for path in paths.values() if key(path) in _TOKEN_ID_COLUMNS]):
         raise ValueError(
-            f"{ids[0]!r} holds token ids, which may be another model's: pass --token-ids (token_ids=True) if "
-            "they are this model's, or map a column of text with --columns answer=NAME (answer= for none)"
+            f"{ids[0]!r} holds token ids, which may be another model's: pass `token_ids=True` if "
+            f"they are this model's, or map a column of text with {mapping(answer='NAME')}, or none with "
+            f"{mapping(answer='')}"
         )
     _refuse_near_misses(names, paths, columns)
-    return Plan({ours: path for ours, path in paths.items() if path}, sentences, subject)
+    return ColumnMap({ours: path for ours, path in paths.items() if path}, sentences, subject)
 
 
 def _refuse_near_misses(names: list[Any], paths: Mapping[str, str], columns: Mapping[str, str]) -> None:
@@ -174,13 +181,13 @@ def _refuse_near_misses(names: list[Any], paths: Mapping[str, str], columns: Map
             numbered = re.fullmatch(rf"{key(ours)}\.?[0-9]+", text)
             if ours not in columns and (ours not in paths or numbered):
                 raise ValueError(
-                    f"the column {name!r} looks like {ours!r}: rename it, or pass --columns {ours}={name} to "
-                    f"use it, or --columns {ours}={paths.get(ours, '')} to leave it out"
+                    f"the column {name!r} looks like {ours!r}: rename it, or pass {mapping(**{ours: name})} to "
+                    f"use it, or {mapping(**{ours: paths.get(ours, '')})} to leave it out"
                 )
 
 
 def _missing(ours: str, path: str, names: Iterable[object]) -> ValueError:
-    return ValueError(f"--columns maps {ours} to {path!r}, but there is no such column among {_shown(names)}")
+    return ValueError(f"`columns=` maps {ours} to {path!r}, but there is no such column among {_shown(names)}")
 
 
 def _shown(names: Iterable[object]) -> str:

@@ -10,13 +10,16 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from .columns import ABSENT, ANSWERS, Plan, check_mapping, key, lookup, plan
+from .columns import ABSENT, ANSWERS, ColumnMap, check_mapping, key, lookup, map_columns, mapping
 from .files import Problems, Records, read_file, unpack
 from .limits import MAX_LENGTH, MAX_ROWS, check_row_count
 from .rows import Row, Text, refuse_rows
 
+Prompts = str | os.PathLike[str] | Iterable[object]
+"""A file, or a pandas frame, a dict of columns or a list of rows."""
 
-def read_prompts(source: Any, *, columns: Mapping[str, str] | None = None, token_ids: bool = False) -> list[Row]:
+
+def read_prompts(source: Prompts, *, columns: Mapping[str, str] | None = None, token_ids: bool = False) -> list[Row]:
     """Read and check a prompt set.
 
     >>> records = [{"text": "The capital of France is", "answer": " Paris"}]
@@ -80,7 +83,7 @@ def _rows(numbered: Records, problems: Problems, columns: Mapping[str, str], cel
     if not records:
         refuse_rows(problems)
         raise ValueError("there are no prompts")
-    layout = plan([record for _, record in records], columns, cells.token_ids)
+    layout = map_columns([record for _, record in records], columns, cells.token_ids)
 
     parsed = []
     for number, record in records:
@@ -94,7 +97,7 @@ def _rows(numbered: Records, problems: Problems, columns: Mapping[str, str], cel
     first = parsed[0][1]
     for name, needed in (("wrong_answer", "answer"), ("counterfactual_pair", "pair")):
         if name in first and needed not in first:
-            raise ValueError(f"there is a {name} but no {needed}: add it, or map it with --columns {needed}=NAME")
+            raise ValueError(f"there is a {name} but no {needed}: add it, or map it with {mapping(**{needed: 'NAME'})}")
     return [
         Row(
             number=number,
@@ -106,7 +109,7 @@ def _rows(numbered: Records, problems: Problems, columns: Mapping[str, str], cel
     ]
 
 
-def _parts(record: Mapping[Any, Any], layout: Plan, cells: "_Cells") -> tuple[dict[str, Any], list[str]]:
+def _parts(record: Mapping[Any, Any], layout: ColumnMap, cells: "_Cells") -> tuple[dict[str, Any], list[str]]:
     """A record's filled parts by our names (None for a bad one), and what is wrong with it."""
     paths, causes = layout.paths, []
     parts: dict[str, Any] = {}
@@ -164,7 +167,7 @@ class _Cells:
 
     def ids(self, value: list[int]) -> tuple[int, ...]:
         if self.in_file and not self.token_ids:
-            raise ValueError("is a list of numbers: quote them if they are text, or pass --token-ids")
+            raise ValueError("is a list of numbers: quote them if they are text, or pass `token_ids=True`")
         if len(value) > MAX_LENGTH:
             raise ValueError(f"is longer than {MAX_LENGTH:,} tokens, which is the limit")
         if min(value) < 0:

@@ -5,14 +5,16 @@ import hashlib
 import json
 from html import escape
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from .._scores import Scores, reading
-from .._scores.grids import COLOURS, Grid, colour_limit, grids
+from .._scores.analyses import analysis_of
+from .._scores.axes import Grid, axes_of
+from .._scores.data import clip, colour_limit, margin, size, studied, within_noise
+from .._scores.drawing import COLOURS
 
 _MAX_TABLE_ROWS = 1000
 """Beyond those in the heatmap."""
@@ -21,14 +23,6 @@ _PROMPT_LENGTH = 400
 _PROMPT_BUDGET = 600_000
 """Characters, over all prompts."""
 
-_MEANING = {
-    "pairs": "A single head's effect is the metric with it ablated, minus the baseline. A pair's is an "
-    "interaction: the effect of both, minus the effect of each alone.",
-    "shapley": "A Shapley value is a head's share of the effect of ablating all the studied heads.",
-    "circuit": "The effect is the metric with every other head ablated, minus the baseline. Faithfulness is "
-    "(kept - none) / (all - none); above 1 is not better than 1.",
-}
-_DEFAULT_MEANING = "An effect is the metric after ablation, minus the baseline, averaged over the examples."
 _INTERVALS = (
     "Intervals are Student's t over examples, not corrected for the number of effects. "
     "Within noise means that the interval holds zero."
@@ -36,7 +30,7 @@ _INTERVALS = (
 
 
 def page(scores: Scores, picture: bytes, command: str | None) -> str:
-    panels = grids(scores)
+    panels = axes_of(scores).grids()
     rows = _Rows(scores, panels)
     script, style = (files(__package__).joinpath(name).read_text("utf-8") for name in ("page.js", "page.css"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -45,7 +39,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
     data = json.dumps(rows.prompts(), separators=(",", ":"), ensure_ascii=False).replace("<", "\\u003c")
     title, subtitle = escape(reading.title(scores)), escape(reading.subtitle(scores))
     figure = ""
-    if scores.axes[0] == "set":
+    if axes_of(scores).as_bars:
         source = base64.b64encode(picture).decode()
         figure = f'<img alt="Plot: {title}" src="data:image/png;base64,{source}">'
     settings = [(name, v if isinstance(v, str) else json.dumps(v, default=str)) for name, v in scores.settings.items()]
@@ -63,7 +57,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
 <h1>{title}</h1>
 <p class="subtitle">{subtitle}</p>
 {"".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in reading.warnings(scores))}
-<p>{_MEANING.get(scores.analysis, _DEFAULT_MEANING)}</p>
+<p>{analysis_of(scores).meaning}</p>
 {_definitions(metric + reading.findings(scores))}
 <div class="columns">
 <section>
@@ -94,14 +88,12 @@ class _Rows:
     """The effects that the page lists, largest first: those in the heatmap, and the largest of the others."""
 
     def __init__(self, scores: Scores, panels: list[Grid]) -> None:
-        self.scores = scores
+        self.scores, self.axes = scores, axes_of(scores)
         self.limit = colour_limit(scores)
-        self.margin, self.noise = reading.margin(scores).ravel(), reading.within_noise(scores).ravel()
+        self.margin, self.noise = margin(scores).ravel(), within_noise(scores).ravel()
         self.effect, self.exact = scores.effect.ravel(), scores.exact.ravel()
-        # Both cells of a pair lead to one row.
-        flat = np.arange(scores.effect.size).reshape(scores.effect.shape)
-        self.canonical = (np.minimum(flat, flat.T) if scores.axes[0] == "first" else flat).ravel()
-        sizes = reading.size(scores).ravel()
+        self.canonical = self.axes.canonical().ravel()
+        sizes = size(scores).ravel()
         order = np.argsort(-sizes, kind="stable")
         order = order[(sizes[order] >= 0) & (self.canonical[order] == order)]
         listed = np.isin(order, np.concatenate([grid.cells.ravel() for grid in panels]))
@@ -122,7 +114,7 @@ class _Rows:
         sideways = max(map(len, grid.columns)) > 3 and len(grid.columns) > 1
         lines = ["<tr><td></td>" + "".join(f"<th><span>{escape(name)}</span></th>" for name in grid.columns)]
         for name, cells in zip(grid.rows, self.canonical[grid.cells].tolist()):
-            lines.append(f'<tr><th scope="row">{escape(name)}</th>{"".join(map(self.cell, cells))}')
+            lines.append(f'<tr><th request="row">{escape(name)}</th>{"".join(map(self.cell, cells))}')
         axes = f"Rows: {grid.row_axis}. Columns: {grid.column_axis}." if grid.column_axis else ""
         heading = f"<b>{escape(grid.title)}.</b> " if grid.title else ""
         return (
@@ -142,7 +134,7 @@ class _Rows:
     def legend(self) -> str:
         stops = ",".join(_colour(x) for x in np.linspace(-1, 1, 11))
         used = {name: words for cell in self.row_of for name, words in self.marks(cell).items()}
-        if not reading.studied(self.scores).all():
+        if not studied(self.scores).all():
             used["absent"] = "absent or not studied"
         keys = "".join(f'<span><i class="{name}"></i>{words}</span>' for name, words in used.items())
         return (
@@ -152,22 +144,22 @@ class _Rows:
 
     def table(self) -> str:
         scores, lines = self.scores, []
-        faithfulness = reading.faithfulness_per_set(scores)
+        faithfulness = self.axes.faithfulness()
         for cell, row in self.row_of.items():
             name = scores.name(*map(int, np.unravel_index(cell, scores.effect.shape)))
-            effect, margin, marks = float(self.effect[cell]), float(self.margin[cell]), self.marks(cell)
-            interval = f"{effect - margin:+.3g} to {effect + margin:+.3g}" if np.isfinite(margin) else "none"
+            effect, half, marks = float(self.effect[cell]), float(self.margin[cell]), self.marks(cell)
+            interval = f"{effect - half:+.3g} to {effect + half:+.3g}" if np.isfinite(half) else "none"
             keyed = [
-                (cell, f"<button>{escape(reading.clip(name, 200))}</button>"),
+                (cell, f"<button>{escape(clip(name, 200))}</button>"),
                 (effect, f"{effect:+.4g}"),
-                (effect - margin, interval),
+                (effect - half, interval),
             ]
             if faithfulness is not None:
                 keyed.append((faithfulness[cell], f"{faithfulness[cell]:.3g}"))
             cells = "".join(f'<td data-key="{key:.9g}">{text}</td>' for key, text in keyed)
             note = ", ".join(marks.values())
             lines.append(f'<tr data-row="{row}" class="{" ".join(marks)}">{cells}<td>{note}</td></tr>')
-        names = ["Set" if scores.axes[0] == "set" else "Head", "Effect", "95% interval"]
+        names = [self.axes.noun.capitalize(), "Effect", "95% interval"]
         names += ["Note"] if faithfulness is None else ["Faithfulness", "Note"]
         header = "".join(f"<th><button>{name}</button></th>" for name in names)
         cut = f" These are {len(lines):,} of {self.total:,}; heads.csv has all." * (len(lines) < self.total)
@@ -177,7 +169,7 @@ class _Rows:
             f"<tbody>{''.join(lines)}</tbody></table></div>"
         )
 
-    def prompts(self) -> dict[str, Any]:
+    def prompts(self) -> dict[str, object]:
         """For each row, `[example, its effect]` of the most affected; and those examples."""
         per_example = self.scores.per_example.reshape(len(self.effect), -1)
         affected = []
@@ -189,7 +181,7 @@ class _Rows:
         used = sorted({i for row in affected for i, _ in row})
         length = min(_PROMPT_LENGTH, max(40, _PROMPT_BUDGET // max(len(used), 1)))
         labels, baseline = reading.example_rows(self.scores), self.scores.baseline_per_example
-        examples = {i: (labels[i][0], reading.clip(labels[i][1], length), f"{baseline[i]:.3g}") for i in used}
+        examples = {i: (labels[i][0], clip(labels[i][1], length), f"{baseline[i]:.3g}") for i in used}
         return {"affected": affected, "examples": examples}
 
 
@@ -198,5 +190,5 @@ def _colour(fraction: float) -> str:
 
 
 def _definitions(pairs: list[tuple[str, str]]) -> str:
-    items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(reading.clip(text, 20_000))}</dd>" for name, text in pairs)
+    items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(clip(text, 20_000))}</dd>" for name, text in pairs)
     return f"<dl>{items}</dl>" if items else ""

@@ -15,9 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._files import staged
 from .._layout import Layer, Layout
 from .._scores import Scores, reading, table
-from .atomic import replace_files
+from .._scores.analyses import analysis_of, has_curve
+from .._scores.axes import axes_of
 
 FORMAT_VERSION = 1
 RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
@@ -32,6 +34,10 @@ def save_run(
     """Write `heads.csv`, a picture, `report.html`, `scores.npz` and `run.json` to a folder.
 
     Under `jax.distributed`, only process 0 writes.
+
+    >>> hg.save_run(hg.sweep(experiment), "run")
+    >>> sorted(os.listdir("run"))
+    ['heads.csv', 'heatmap.png', 'report.html', 'run.json', 'scores.npz']
 
     Args:
         scores: the result of any analysis.
@@ -52,22 +58,26 @@ def save_run(
     if not overwrite:
         _refuse_other_run(folder, archive)
     picture = png(scores.plot())
-    kind = "heatmap" if scores.axes[0] != "set" else "curve" if "curve" in scores.details else "effects"
     # The archive goes first, to mark the folder as this run's; run.json last, to mark it complete.
     contents = {
         "scores.npz": archive,
         "heads.csv": _csv(scores),
-        f"{kind}.png": picture,
+        _picture_name(scores): picture,
         "report.html": page(scores, picture, command).encode(errors="replace"),
         "run.json": _run_json(scores, command, _checksum(archive)),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    left_by_a_kill = [path.name for name in RUN_FILES for path in folder.glob(f".{name}.????????.tmp")]
-    replace_files(folder, contents, remove=[*RUN_FILES, *left_by_a_kill])
+    with staged(folder, replacing=RUN_FILES, first="scores.npz", last="run.json") as staging:
+        for name, data in contents.items():
+            (staging / name).write_bytes(data)
 
 
 def load_run(folder: str | os.PathLike[str]) -> Scores:
-    """The `Scores` that `save_run` or a `headgate` command stored in a folder."""
+    """The `Scores` that `save_run` or a `headgate` command stored in a folder.
+
+    >>> hg.save_run(hg.ablate(experiment, "0.1"), "stored")
+    >>> hg.load_run("stored").labels
+    ('without 0.1',)
+    """
     folder = Path(folder).expanduser()
     if not (folder / "run.json").is_file():
         raise FileNotFoundError(f"{folder} holds no finished run: there is no run.json in it")
@@ -93,12 +103,18 @@ def load_run(folder: str | os.PathLike[str]) -> Scores:
     return Scores(layout=Layout(layers), **arrays, **about)
 
 
+def _picture_name(scores: Scores) -> str:
+    if has_curve(scores):
+        return "curve.png"
+    return "effects.png" if axes_of(scores).as_bars else "heatmap.png"
+
+
 def _refuse_other_run(folder: Path, archive: bytes) -> None:
     present = [name for name in RUN_FILES if (folder / name).exists()]
     if present and not ("scores.npz" in present and (folder / "scores.npz").read_bytes() == archive):
         raise FileExistsError(
             f"{folder} holds a different run, or other files named {', '.join(present)}: "
-            "choose another folder, or pass overwrite=True"
+            "choose another folder, or pass `overwrite=True`"
         )
 
 
@@ -119,7 +135,7 @@ def _checksum(archive: bytes) -> str:
 
 def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
     run = {"format_version": FORMAT_VERSION, "analysis": scores.analysis, "baseline": scores.baseline}
-    if scores.analysis == "ablate":
+    if analysis_of(scores).effects_in_run_json:
         run |= {"effect": scores.effect.squeeze(), "stderr": scores.stderr.squeeze(), "sets": scores.labels}
     run |= {name: scores.settings[name] for name in ("model", "revision", "devices") if name in scores.settings}
     run |= {"command": command, "settings": scores.settings, "scores_sha256": checksum}
@@ -129,7 +145,7 @@ def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
     return (json.dumps(_plain(run, strict=True), indent=2, allow_nan=False) + "\n").encode()
 
 
-def _plain(value: Any, strict: bool) -> Any:
+def _plain(value: object, strict: bool) -> object:
     """As JSON values. Strict JSON has no NaN or infinity, so they become null."""
     if hasattr(value, "tolist"):
         value = value.tolist()
@@ -142,10 +158,7 @@ def _plain(value: Any, strict: bool) -> Any:
 
 def _csv(scores: Scores) -> bytes:
     columns = table.columns(scores)
-    if "set" in columns:
-        # A spreadsheet would turn the set "9.10" into 9.1, or into a date.
-        columns["set"] = [re.sub(r"^(?=[0-9][0-9.,+ ]*$)", "heads ", label) for label in columns["set"]]
-    columns["stderr"] = [None if math.isnan(value) else value for value in columns["stderr"]]
+    columns["stderr"] = [None if value != value else value for value in columns["stderr"]]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(columns)
@@ -153,8 +166,11 @@ def _csv(scores: Scores) -> bytes:
     return text.getvalue().encode(errors="replace")
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, str):
+        # A spreadsheet would turn a set called "9.10" into 9.1, or into a date.
+        if re.fullmatch(r"[0-9][0-9.,+ ]*", value):
+            return f"heads {value}"
         # An apostrophe stops a spreadsheet from running the text as a formula.
         return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
     return f"{value:.9g}" if isinstance(value, float) else value

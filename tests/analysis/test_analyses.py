@@ -21,6 +21,15 @@ def experiment(tiny_model):
     return tiny_model().experiment(ROWS)
 
 
+def test_python_gets_the_tokens_at_each_position_and_the_warning_about_the_task(tiny_model):
+    best = int(plain.forward([5, 6, 7])[0][-1].argmax())
+    rows = [{"prompt": [6, 7], "answer": [4, 5]}, {"prompt": [5, 6, 7], "answer": [4]}]
+    assert hg.sweep(tiny_model().experiment(rows), by="position").details["tokens"] == ["", "w6", "w7", ""]
+    for answers, warned in (((best, best + 1), False), ((best + 1, best), True)):
+        row = {"prompt": [5, 6, 7], "answer": [answers[0] % 24], "wrong_answer": [answers[1] % 24]}
+        assert ("may not do this task" in repr(hg.ablate(tiny_model().experiment([row]), "0.0"))) == warned
+
+
 def test_a_sweep_summarises_its_examples(experiment):
     scores, wanted = hg.sweep(experiment), np.array(plain.STORED["zero"])
     np.testing.assert_allclose(scores.effect, wanted.mean(-1), atol=2e-5)
@@ -112,7 +121,7 @@ def test_integrated_gradients_follow_the_path_to_all_ablated(experiment):
     assert scores.effect[index] == pytest.approx(np.mean(slopes), abs=1e-4)
 
 
-@pytest.mark.parametrize(("metric", "message"), [("accuracy", "gradient is zero"), ("kl", "--steps")])
+@pytest.mark.parametrize(("metric", "message"), [("accuracy", "gradient is zero"), ("kl", "steps=4")])
 def test_rank_refuses_a_metric_with_no_slope(tiny_model, metric, message):
     with pytest.raises(ValueError, match=message):
         hg.rank(tiny_model().experiment(ROWS, metric=metric))

@@ -11,7 +11,8 @@ import tiny
 
 import jax_headgate as hg
 from jax_headgate._cli import main
-from jax_headgate._engine import Gradients, batch
+from jax_headgate._engine import Gradients
+from jax_headgate._engine.placed import PlacedChain
 
 # Each answer is the tiny model's likeliest token, so that heads matter to it.
 ROWS = [{**row, "answer": [int(plain.forward(row["prompt"])[0][-1].argmax())]} for row in tiny.rows("causal")]
@@ -99,7 +100,7 @@ def test_a_full_disk_at_the_end_loses_no_work(headgate, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         assert "No space left" in headgate("sweep MODEL rows.csv --out out", 1)
-    monkeypatch.setattr(batch.Batch, "launch", None)
+    monkeypatch.setattr(PlacedChain, "launch", None)
     headgate("sweep MODEL rows.csv --out out")
     assert hg.load_run("out").effect[1, 1] == pytest.approx(plain.effect(ROWS, plain.off((1, 1))).mean(), abs=2e-5)
 
@@ -158,12 +159,13 @@ def test_heads_needs_only_a_config(headgate, tmp_path):
         ("sweep ./absent rows.csv", "", "no model folder"),
         ("sweep rows.csv", "", "model before the prompts"),
         ("sweep ./absent bad.csv", "prompt\nw5\n", "no answer column"),
-        ("sweep MODEL bad.csv", "text,answer\nw5,w4\n", "prompt"),
+        ("sweep MODEL bad.csv", "text,answer\nw5,w4\n", "with --columns prompt=NAME,answer=NAME"),
+        ("rank MODEL rows.csv --metric kl", "", "with --steps 4 or more"),
         ("sweep MODEL bad.csv", f"prompt,answer\nw5,w4\n{'w5 ' * 40},w4\n", "row 2"),
         ("sweep MODEL bad.csv --ablate patch", "prompt,answer,counterfactual\nw5,w4,w6 w7\n", "row 1"),
         ("ablate MODEL rows.csv --heads 9.9", "", "unknown head '9.9'"),
         ("pairs MODEL rows.csv --heads 0.0", "", "at least 2"),
-        ("sweep MODEL rows.csv --memory 1kB", "", "weights need"),
+        ("sweep MODEL rows.csv --memory 1kB", "", "raise --memory"),
         ("sweep MODEL rows.csv --devices 99", "", "not 99"),
         ("prune MODEL --fraction 0.5 --out out", "", "needs PROMPTS"),
     ],

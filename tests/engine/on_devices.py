@@ -11,11 +11,12 @@ if len(sys.argv) > 3:
     jax.distributed.initialize(sys.argv[3], 2, int(sys.argv[4]))
 
 import tiny
+from engine.helpers import gradients
 
 import jax_headgate as hg
-from jax_headgate._engine import Gradients, batch
+from jax_headgate._engine.placed import PlacedChain
 
-launch, work = batch.Batch.launch, Counter()
+launch, work = PlacedChain.launch, Counter()
 
 
 def counting(self, configs, chunk):
@@ -24,7 +25,7 @@ def counting(self, configs, chunk):
     return output
 
 
-batch.Batch.launch = counting
+PlacedChain.launch = counting
 sharded = sys.argv[2] == "sharded"
 model = hg.load_model(sys.argv[1], shard=sharded)
 experiment = model.experiment(tiny.rows("causal"))
@@ -34,7 +35,7 @@ weight = model._network.blocks[0].after.mlp.up.weight.array
 report = {
     "effects": scores.per_example.tolist(),
     "baseline": scores.baseline_per_example.tolist(),
-    "slopes": Gradients(experiment)(gates)[1].tolist(),
+    "slopes": gradients(experiment)(gates)[1].tolist(),
     "devices": scores.settings["devices"],
     "work": work,
     "part_of_weight": weight.addressable_shards[0].data.size / weight.size,

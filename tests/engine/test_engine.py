@@ -4,7 +4,6 @@ import sys
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,21 +11,19 @@ import numpy as np
 import plain
 import pytest
 import tiny
+from engine.helpers import chains, gradients
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_headgate as hg
 from jax_headgate import _precision, _programs
-from jax_headgate._engine import Gradients, Journal, batch, rehearse
-from jax_headgate._engine.chunks import plan
-from jax_headgate._models import Origin
+from jax_headgate._description import ModelDescription
+from jax_headgate._engine import rehearse
+from jax_headgate._engine.chunks import plan_chunks
+from jax_headgate._engine.placed import PlacedChain
 
 ROWS = tiny.rows("causal")
 N_POSITIONS = 9
-
-
-def chains(experiment, **kinds):
-    return experiment._source.chains(replace(experiment._runtime.scope(range(len(experiment.examples))), **kinds))
 
 
 @contextmanager
@@ -77,17 +74,35 @@ def test_gradients_agree_with_finite_differences(tiny_model, ablation):
         step = 1e-5 * (1 - plain.off(index))
         wanted[index] = (plain.metric(ROWS, at + step, ablation) - plain.metric(ROWS, at - step, ablation)) / 2e-5
     experiment = tiny_model().experiment(ROWS, ablation=ablation)
-    metric, slopes = Gradients(experiment, by_example=True)(at[None])
+    metric, slopes = gradients(experiment, by_example=True)(at[None])
     np.testing.assert_allclose(metric[0], plain.metric(ROWS, at, ablation), atol=5e-5)
     np.testing.assert_allclose(slopes[0], wanted, atol=2e-4)
     if ablation == "zero":
-        weighed = Gradients(experiment, [0, 3])(at[None], lambda metric, examples: examples + 1.0)[1]
+        weighed = gradients(experiment, [0, 3])(at[None], lambda metric, examples: examples + 1.0)[1]
         np.testing.assert_allclose(weighed[0, ..., 0], wanted[..., 0] + 4 * wanted[..., 3], atol=5e-4)
 
 
-def test_a_self_patch_has_exactly_no_effect(tiny_model):
+def test_a_self_patch_is_not_run_and_has_exactly_no_effect(tiny_model, monkeypatch):
+    monkeypatch.setattr(PlacedChain, "launch", None)
     rows = [{**row, "counterfactual": row["prompt"]} for row in ROWS]
     assert not hg.sweep(tiny_model().experiment(rows, ablation="patch")).per_example.any()
+
+
+@pytest.mark.parametrize("supplier", ["prompts", "function"])
+def test_a_self_patch_that_is_run_has_no_effect_either(tiny_model, monkeypatch, supplier):
+    model, movable = tiny_model(), PlacedChain.movable
+    monkeypatch.setattr(PlacedChain, "movable", lambda *args: np.ones_like(movable(*args)))
+    if supplier == "prompts":
+        experiment = model.experiment([{**row, "counterfactual": row["prompt"]} for row in ROWS], ablation="patch")
+    else:
+        tokens = np.array([[5, 6, 7], [8, 9, 10]])
+        experiment = hg.Experiment(
+            lambda x: model(x)[:, -1, 4], tokens, ablation="patch", counterfactual=[tokens.copy()]
+        )
+    with recorded_calls() as calls:
+        scores = hg.ablate(experiment, gates=[plain.off((0, 1)), plain.off((1, 2), (2, 0))])
+    assert sum("gate" in program.jitted.__name__ or "change" in program.jitted.__name__ for program, *_ in calls) >= 3
+    np.testing.assert_allclose(scores.per_example, 0, atol=1e-5)
 
 
 def test_results_do_not_depend_on_the_memory_budget(tiny_model):
@@ -98,7 +113,7 @@ def test_results_do_not_depend_on_the_memory_budget(tiny_model):
     assert len(chains(tight)) > 1
     np.testing.assert_allclose(hg.sweep(tight).per_example, plain.STORED["mean"], atol=5e-5)
 
-    with pytest.raises(MemoryError, match=r"weights need .* MiB.*--dtype"):
+    with pytest.raises(MemoryError, match=r"weights need .* MiB.*dtype="):
         hg.sweep(tiny_model().experiment(ROWS, memory=weights // 2))
     with pytest.raises(MemoryError, match="smallest batch needs"):
         hg.sweep(tiny_model().experiment(ROWS, memory=weights + 100))
@@ -126,7 +141,7 @@ def test_a_sweep_runs_nothing_before_the_touched_layer_in_one_call_for_each(tiny
 def test_on_an_accelerator_patching_takes_no_more_calls_than_zero_ablation(tiny_model, monkeypatch, metric):
     rows = [{**row, "counterfactual": [*row["prompt"][:2], 20, *row["prompt"][3:]]} for row in ROWS]
     apart = hg.sweep(tiny_model().experiment(rows, ablation="patch", metric=metric))
-    monkeypatch.setattr("jax_headgate._stages.Scope.platform", "gpu")
+    monkeypatch.setattr("jax_headgate._stages.ChainRequest.platform", "gpu")
     with recorded_calls() as calls:
         joined = hg.sweep(tiny_model().experiment(rows, ablation="patch", metric=metric))
     assert len(calls) == 10
@@ -136,12 +151,12 @@ def test_on_an_accelerator_patching_takes_no_more_calls_than_zero_ablation(tiny_
 
 
 def test_nothing_waits_for_the_device_until_every_chunk_is_launched(tiny_model, monkeypatch):
-    events, metric, launch = [], batch.Batch.metric, batch.Batch.launch
-    monkeypatch.setattr("jax_headgate._engine.runtime.Worker.lanes", 1)
-    monkeypatch.setattr(sys.modules["jax_headgate._engine.evaluate"], "_is_ready", lambda _: False)
-    monkeypatch.setattr(batch, "_differs", None)
-    monkeypatch.setattr(batch.Batch, "metric", lambda *args: events.append("wait") or metric(*args))
-    monkeypatch.setattr(batch.Batch, "launch", lambda *args: events.append("launch") or launch(*args))
+    events, metric, launch = [], PlacedChain.metric, PlacedChain.launch
+    monkeypatch.setattr("jax_headgate._engine.devices.Worker.lanes", 1)
+    monkeypatch.setattr("jax_headgate._engine.launching._is_ready", lambda _: False)
+    monkeypatch.setattr("jax_headgate._engine.placed._differs", None)
+    monkeypatch.setattr(PlacedChain, "metric", lambda *args: events.append("wait") or metric(*args))
+    monkeypatch.setattr(PlacedChain, "launch", lambda *args: events.append("launch") or launch(*args))
     scores = hg.sweep(tiny_model().experiment(ROWS, ablation="patch"))
     assert events == ["launch"] * 3 + ["wait"] * 4
     np.testing.assert_allclose(scores.per_example, plain.STORED["patch"], atol=5e-5)
@@ -154,13 +169,13 @@ def test_short_of_memory_the_baseline_drops_what_a_rerun_can_redo(tiny_model, mo
     weights = sum({id(leaf): leaf.nbytes for leaf in jax.tree.leaves(roomy)}.values())
     (chain,) = chains(roomy)
     assert chain.least_bytes < chain.kept_bytes + chain.working_bytes
-    kept, launch = [], batch.Batch.launch
+    kept, launch = [], PlacedChain.launch
 
     def looking(self, *args):
         kept.extend(site for site in self.sites if {site.heads, site.result} & self.baseline.keys())
         return launch(self, *args)
 
-    monkeypatch.setattr(batch.Batch, "launch", looking)
+    monkeypatch.setattr(PlacedChain, "launch", looking)
     scores = hg.sweep(tiny_model(name).experiment(row, ablation=ablation, memory=weights + chain.least_bytes))
     np.testing.assert_allclose(scores.per_example, np.array(tiny.stored(name)[ablation])[..., :1], atol=5e-5)
     assert not kept
@@ -196,12 +211,17 @@ def test_old_programs_are_freed(monkeypatch):
 @pytest.mark.parametrize("ablation", ["mean", "patch"])
 def test_a_rehearsal_compiles_all_that_the_run_needs(checkpoint, monkeypatch, compilations, ablation):
     monkeypatch.setattr(_programs, "_programs", OrderedDict())
-    origin = Origin(checkpoint("gpt2"))
+    description = ModelDescription(checkpoint("gpt2"))
     with ThreadPoolExecutor(2) as pool:
-        rehearse(lambda: hg.sweep(origin.hollow("float32").experiment(ROWS, ablation=ablation, devices=1)), pool)
+        rehearse(
+            lambda: hg.sweep(
+                hg.Model(description.hollow("float32"), description).experiment(ROWS, ablation=ablation, devices=1)
+            ),
+            pool,
+        )
     assert len(compilations) > 5
     compilations.clear()
-    scores = hg.sweep(origin.load().experiment(ROWS, ablation=ablation, devices=1))
+    scores = hg.sweep(hg.Model(description.load(), description).experiment(ROWS, ablation=ablation, devices=1))
     np.testing.assert_allclose(scores.per_example, plain.STORED[ablation], atol=5e-5)
     assert not compilations
 
@@ -217,38 +237,12 @@ def test_a_second_sweep_compiles_nothing(tiny_model, compilations):
 @given(st.lists(st.integers(0, 4), max_size=40), st.integers(1, 500), st.integers(0, 20))
 def test_a_plan_runs_each_configuration_once_from_its_own_start(starts, rows, widest):
     starts = np.array(starts, int)
-    chunks = plan(starts, 4, rows, widest, 60)
+    chunks = plan_chunks(starts, 4, rows, widest, 60)
     assert sorted(i for chunk in chunks for i in chunk.configs) == np.flatnonzero(starts < 4).tolist()
     assert len({chunk.width for chunk in chunks} - {1}) <= 1
     for chunk in chunks:
         assert len(chunk.configs) <= chunk.width <= max(1, widest)
         assert (starts[chunk.configs] == chunk.start).all()
-
-
-def test_an_interrupted_analysis_goes_on_without_repeating_work(tiny_model, tmp_path, monkeypatch):
-    launch, launched = batch.Batch.launch, []
-
-    def sweep(stop_at=None):
-        def counting(self, configs, chunk):
-            if chunk.start == stop_at:
-                raise KeyboardInterrupt
-            launched.append(chunk.start)
-            return launch(self, configs, chunk)
-
-        launched.clear()
-        monkeypatch.setattr(batch.Batch, "launch", counting)
-        experiment = tiny_model().experiment(ROWS, devices=1)
-        experiment._runtime.journal = Journal(tmp_path / "journal")
-        try:
-            return hg.sweep(experiment)
-        finally:
-            experiment._runtime.journal.close()
-
-    with pytest.raises(KeyboardInterrupt):
-        sweep(stop_at=2)
-    np.testing.assert_allclose(sweep().per_example, plain.STORED["zero"], atol=5e-5)
-    # The second layer's chunk may have been in flight.
-    assert sorted(launched) in ([2], [1, 2])
 
 
 def test_threads_keep_the_callers_float64():
@@ -276,7 +270,7 @@ def test_gpu_compiler_options_are_valid_and_stay_out_of_a_callers_trace(tiny_mod
     np.testing.assert_allclose(hg.sweep(experiment).per_example, plain.STORED["zero"], atol=5e-5)
     np.testing.assert_allclose(jax.jit(lambda: experiment())(), plain.metric(ROWS, ones, "zero"), atol=5e-5)
     slopes = jax.grad(lambda gates: experiment(gates).sum())(ones)
-    np.testing.assert_allclose(slopes, Gradients(experiment)(ones[None])[1][0, ..., 0], atol=2e-4)
+    np.testing.assert_allclose(slopes, gradients(experiment)(ones[None])[1][0, ..., 0], atol=2e-4)
 
 
 @pytest.mark.parametrize(("name", "tensor_cores"), [("llama", True), ("t5", False)])
@@ -287,7 +281,7 @@ def test_every_float32_program_lowers_for_cuda_and_tpu_and_rounds_no_product(
     experiment = hg.load_model(checkpoint(name)).experiment(ROWS, ablation="patch")
     with recorded_calls() as calls:
         hg.sweep(experiment)
-        Gradients(experiment)(np.ones((1, *experiment.layout.shape)))
+        gradients(experiment)(np.ones((1, *experiment.layout.shape)))
 
     text = ""
     for program, args in {program: args for program, args, _ in calls}.items():

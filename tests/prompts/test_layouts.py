@@ -30,7 +30,7 @@ EAP_IG = ",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx,label\n0,a t
 def test_eap_ig_token_ids_are_used_only_when_asked_for(read):
     assert read(EAP_IG, token_ids=True) == [("a to", ((5335,),), ((1757,),), "b to")]
     for columns in (None, {"answer": "correct_idx"}, {"counterfactual": "corrupted_hard"}):
-        with pytest.raises(ValueError, match=r"another model's: pass --token-ids"):
+        with pytest.raises(ValueError, match=r"another model's: pass `token_ids=True`"):
             read(EAP_IG, columns=columns)
     with pytest.raises(ValueError, match="row 1: correct_idx is 'x', which is not a token id"):
         read(EAP_IG.replace("5335", "x"), token_ids=True)

@@ -6,8 +6,8 @@ import pytest
 from report import samples
 
 from jax_headgate._scores import non_finite
+from jax_headgate._scores.data import margin, within_noise
 from jax_headgate._scores.plots import png
-from jax_headgate._scores.reading import margin, within_noise
 
 
 def drawn(ax, gid):

@@ -119,7 +119,8 @@ def test_a_different_run_is_not_overwritten_unasked(tmp_path, change):
 def test_the_same_run_can_be_saved_again_and_mends_a_partial_folder(tmp_path):
     save_run(samples.stacks(), tmp_path)
     before, loaded = contents(tmp_path), load_run(tmp_path)
-    (tmp_path / "run.json").rename(tmp_path / ".run.json.0123abcd.tmp")
+    (tmp_path / ".headgate-unfinished").mkdir()
+    (tmp_path / "run.json").rename(tmp_path / ".headgate-unfinished/run.json")
     save_run(loaded, tmp_path)
     assert contents(tmp_path) == before
 

@@ -29,7 +29,7 @@ def load(name):
         except ImportError as error:
             if not str(error.name).startswith("jax._src"):
                 raise
-            pytest.skip(f"{name} imports private parts that JAX {jax.__version__} does not have")
+            pytest.xfail(f"{name} imports private parts that JAX {jax.__version__} does not have")
 
 
 def random_like(shapes):

@@ -15,7 +15,7 @@ from transform.toys import assert_close, attend, block, by_hand, finish, metric,
 
 import jax_headgate
 from jax_headgate._calls import run, with_gates
-from jax_headgate._stages import Scope, Site, Stage, site_gates
+from jax_headgate._stages import ChainRequest, Site, Stage, site_gates
 from jax_headgate._transform import mark, trace
 
 X, OTHER = normal(0, 5, 4, 8), normal(1, 5, 4, 8)
@@ -23,17 +23,17 @@ WEIGHTS = toys.model_weights(3)
 GATES = some_gates(3, 3, 5, 4)
 MASK = np.arange(4)[None] < np.array([4, 2, 3, 2, 4])[:, None]
 PLENTY = 2**40
-EVERYTHING = Scope((0, 1, 2, 3, 4), PLENTY, PLENTY)
-PAIRS = Scope((0, 1, 2, 3, 4), 8, PLENTY)
+EVERYTHING = ChainRequest((0, 1, 2, 3, 4), PLENTY, PLENTY)
+PAIRS = ChainRequest((0, 1, 2, 3, 4), 8, PLENTY)
 
 
 def scanned_metric(weights, x):
     return score(toys.scanned(weights, x))
 
 
-def results(source, gates, scope=EVERYTHING):
+def results(source, gates, request=EVERYTHING):
     found = []
-    for chain in source.chains(scope):
+    for chain in source.chains(request):
         given = with_gates(chain.given, chain.sites, lambda site: site_gates(site, gates[site.layer]))
         values = run(chain.calls, given)
         found.append(values[chain.output][: len(chain.examples)])
@@ -49,8 +49,8 @@ def sites(chain):
     return [step for step in chain.steps if isinstance(step, Site)]
 
 
-def programs(source, scope=EVERYTHING):
-    return {step.fn for chain in source.chains(scope) for step in chain.steps if isinstance(step, Stage)}
+def programs(source, request=EVERYTHING):
+    return {step.fn for chain in source.chains(request) for step in chain.steps if isinstance(step, Stage)}
 
 
 @pytest.mark.parametrize("batched", [False, True])
@@ -103,7 +103,7 @@ def test_the_counterfactual_may_have_other_weights():
 
 @pytest.mark.parametrize("example_args", [None, [1]])
 def test_padding_is_left_out_of_the_mean(example_args, monkeypatch):
-    monkeypatch.setattr("jax_headgate._transform._references._TOKENS_PER_BATCH", 8)
+    monkeypatch.setattr("jax_headgate._transform.references._TOKENS_PER_BATCH", 8)
     source = trace(metric, (WEIGHTS, X), ablation="mean", mask=MASK, example_args=example_args)
     means, gates = [h[MASK].mean(0) for h in toys.heads_by_hand(WEIGHTS, X)], GATES[:, :, :1, :1]
     assert_close(results(source, gates), expected(gates, means))
@@ -121,7 +121,7 @@ def test_padding_is_left_out_of_the_mean(example_args, monkeypatch):
 def test_mixed_lengths_count_positions_from_the_end(mask, labels, second_row):
     source = trace(metric, (WEIGHTS, X), mask=mask, example_args=[1])
     assert source.positions == labels
-    [chain] = source.chains(Scope((1,), PLENTY, PLENTY))
+    [chain] = source.chains(ChainRequest((1,), PLENTY, PLENTY))
     assert [site.position.tolist() for site in sites(chain)] == [[second_row]] * 3
 
 
@@ -138,7 +138,7 @@ def test_each_stack_or_layer_takes_its_own_mask():
     crossed = np.asarray(attend(WEIGHTS[1], X, block(WEIGHTS[0], OTHER)))
     for args, mask in [((X, OTHER), [MASK, None]), ((X, OTHER, name), {"encoder": MASK, "cross": None})]:
         [chain] = trace(encoder_decoder, args, ablation="mean", mask=mask).chains(EVERYTHING)
-        means = [chain.given[site.reference] for site in sites(chain)]
+        means = [chain.given[site.reference][0] for site in sites(chain)]
         assert_close(means, [encoded[MASK].mean(0), crossed.mean((0, 1))])
         with pytest.raises(ValueError, match="may run over different tokens"):
             trace(encoder_decoder, args, mask=MASK)
@@ -150,7 +150,7 @@ def test_the_number_of_programs_does_not_grow_with_depth(scan, memory):
     def count(depth):
         weights = toys.model_weights(depth)
         fn = jax.jit(lambda x: scanned_metric(toys.stacked(weights), x) if scan else metric(weights, x))
-        return len(programs(trace(fn, (X[:1],)), Scope((0,), PLENTY, memory)))
+        return len(programs(trace(fn, (X[:1],)), ChainRequest((0,), PLENTY, memory)))
 
     assert count(2) == count(5) <= 4
 
@@ -191,7 +191,7 @@ def test_weights_are_leaves_and_stages_hold_none():
     weights = jax.tree.map(jnp.asarray, WEIGHTS)
     source = trace(jax.jit(lambda x: metric(weights, x)), (X,), example_args=[0])
     for size in (8, PLENTY):
-        for chain in source.chains(Scope(EVERYTHING.examples, size, PLENTY)):
+        for chain in source.chains(ChainRequest(EVERYTHING.examples, size, PLENTY)):
             assert set(map(id, jax.tree.leaves(weights))) <= set(map(id, chain.given.values()))
     doubled = jax.tree.map(lambda x: 2 * x if x.shape == (3, 2, 8) else x, source)
     assert_close(jax.jit(lambda s: results(s, GATES / 2, PAIRS))(doubled), expected())
@@ -200,7 +200,7 @@ def test_weights_are_leaves_and_stages_hold_none():
 def test_short_of_memory_no_copy_of_stacked_weights_is_kept():
     weights = toys.stacked(toys.model_weights(3, width=64))
     source = trace(scanned_metric, (weights, normal(0, 1, 2, 64)))
-    [roomy], [tight] = (source.chains(Scope((0,), PLENTY, memory)) for memory in (PLENTY, 100_000))
+    [roomy], [tight] = (source.chains(ChainRequest((0,), PLENTY, memory)) for memory in (PLENTY, 100_000))
     assert tight.kept_bytes < sum(w.nbytes for w in weights.values()) / 20 < roomy.kept_bytes
     for chain in roomy, tight:
         values = run(chain.calls, chain.given)
@@ -212,11 +212,11 @@ def test_batches_fit_the_memory_and_hold_only_the_wanted_examples():
     traces = []
     source = trace(lambda x: traces.append(len(x)) or metric(WEIGHTS, x), (X,), example_args=[0])
     [whole] = source.chains(EVERYTHING)
-    scope = Scope((4, 0, 3), PLENTY, (2 * whole.kept_bytes + 3 * whole.working_bytes) // 2)
-    chains, before = source.chains(scope), len(traces)
+    request = ChainRequest((4, 0, 3), PLENTY, (2 * whole.kept_bytes + 3 * whole.working_bytes) // 2)
+    chains, before = source.chains(request), len(traces)
     assert [chain.examples.tolist() for chain in chains] == [[4, 0], [3]]
-    assert all(2 * chain.kept_bytes + 3 * chain.working_bytes <= scope.memory for chain in chains)
-    assert_close(results(source, GATES, scope), expected()[np.array([4, 0, 3])])
+    assert all(2 * chain.kept_bytes + 3 * chain.working_bytes <= request.memory for chain in chains)
+    assert_close(results(source, GATES, request), expected()[np.array([4, 0, 3])])
     assert len(traces) == before
 
 
@@ -270,7 +270,7 @@ def test_a_trial_run_finds_the_examples_when_keys_are_shared(time_major, example
     scale = gates[0].transpose((2, 1, 0) if time_major else (1, 2, 0))[..., None]
     source = trace(fn, (x,), example_args=example_args)
     for rows in (1, PLENTY):
-        assert_close(results(source, gates, Scope((0, 1, 2, 3), rows, PLENTY)), fn(x, scale))
+        assert_close(results(source, gates, ChainRequest((0, 1, 2, 3), rows, PLENTY)), fn(x, scale))
 
 
 @pytest.mark.parametrize("change", [lambda y: y[::-1], lambda y: y - y.mean()], ids=["reordered", "mixed"])
@@ -296,7 +296,7 @@ def test_a_layer_that_a_loop_repeats_can_be_patched_but_has_no_mean():
     others = toys.heads_by_hand(twice, OTHER)
     assert_close(results(source, np.zeros((1, 3, 1, 1))), score(by_hand(twice, X, lambda i, _: others[i])))
     with pytest.raises(ValueError, match="cannot gate by position"):
-        source.chains(Scope((0,), PLENTY, PLENTY, by_position=True))
+        source.chains(ChainRequest((0,), PLENTY, PLENTY, by_position=True))
     with pytest.raises(ValueError, match="several times"):
         trace(fn, (X,), ablation="mean")
 

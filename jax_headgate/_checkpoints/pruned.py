@@ -1,0 +1,96 @@
+"""Write a copy of a checkpoint without some of its heads."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from .._files import STAGING, staged
+from .._pytrees import PyTree
+from .checkpoint import INDEX, TOKENIZER_FILES, WEIGHTS, Checkpoint
+from .config import PRUNING_FORMAT, PRUNING_KEY, Setting
+from .tensors import HeadAxis, Tensor
+
+# Files that are not ours, but that `transformers` expects beside a checkpoint.
+_COPIED = (*TOKENIZER_FILES, "generation_config.json", "spiece.model", "tokenizer.model", "chat_template.jinja")
+
+
+def check_destination(checkpoint: Checkpoint, folder: Path, empty: bool = True) -> None:
+    if folder.exists() and folder.samefile(checkpoint.folder):
+        raise ValueError(f"{folder} is the source checkpoint, which is never overwritten: choose another folder")
+    if empty and folder.exists() and any(path.name != STAGING for path in folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty: choose another folder")
+
+
+def model_files(folder: Path) -> list[Path]:
+    """What `write_pruned` would replace."""
+    patterns = "config.json", INDEX, "model*.safetensors", *_COPIED
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def write_pruned(
+    checkpoint: Checkpoint,
+    describe: Callable[[Mapping[str, Setting]], PyTree],
+    kept: Mapping[str, list[int]],
+    folder: Path,
+    full_size: bool,
+) -> None:
+    """Write the checkpoint with only the heads `kept` in each layer. `describe` gives a config's `Tensor`s."""
+    config = {**checkpoint.config, PRUNING_KEY: {"format_version": PRUNING_FORMAT, "heads": kept}}
+    before, after = _with_heads(describe(checkpoint.config)), _with_heads(describe(config))
+    if full_size:
+        config[PRUNING_KEY] = {"format_version": PRUNING_FORMAT, "heads": {}, "not_zeroed": kept}
+
+    def tensors(file: Path) -> Iterator[tuple[str, np.ndarray]]:
+        for name, stored in checkpoint.tensors.items():
+            if stored.file == file:
+                array = checkpoint.read(name)
+                if name in before:
+                    (old, is_output), (new, _) = before[name], after[name]
+                    # At full size, zeroing a head's rows of the output projection is enough.
+                    array = _select(array, old, new if is_output or not full_size else old, full_size)
+                yield stored.name, np.asarray(array, order="C")
+
+    with staged(folder, replacing=[path.name for path in model_files(folder)], last="config.json") as staging:
+        _write_weights({file.name: tensors(file) for file in checkpoint.files}, staging)
+        for name in _COPIED:
+            if (checkpoint.folder / name).is_file():
+                shutil.copyfile(checkpoint.folder / name, staging / name)
+        (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _write_weights(files: Mapping[str, Iterator[tuple[str, np.ndarray]]], folder: Path) -> None:
+    """One file's tensors are in memory at a time."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    file_of, size = {}, 0
+    for name, tensors in files.items():
+        content = dict(tensors)
+        try:
+            save_file(content, folder / name, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write {folder / name}: {error}") from None
+        file_of.update(dict.fromkeys(content, name))
+        size += sum(array.nbytes for array in content.values())
+    if list(files) != [WEIGHTS]:
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": file_of}, indent=2))
+
+
+def _with_heads(placeholders: PyTree) -> dict[str, tuple[HeadAxis, bool]]:
+    """Each stored tensor that has a head axis, and whether it is an output projection."""
+    tensors: list[Tensor] = jax.tree.leaves(placeholders)
+    return {tensor.name: (tensor.heads, tensor.projection) for tensor in tensors if tensor.heads}
+
+
+def _select(array: np.ndarray, old: HeadAxis, new: HeadAxis, full_size: bool) -> np.ndarray:
+    """The heads of `new`, from an array with those of `old`: alone, or among zeros for all the others."""
+    chosen = old.unfold(array)[:, [old.numbers.index(head) for head in new.numbers]]
+    if not full_size:
+        return new.fold(chosen)
+    whole = np.zeros((chosen.shape[0], new.full, *chosen.shape[2:]), chosen.dtype)
+    whole[:, list(new.numbers)] = chosen
+    return new.fold(whole)

@@ -1,0 +1,27 @@
+"""The library's messages name Python arguments, in backticks. Here they become the command's flags."""
+
+import json
+import re
+
+_FLAGS = "bos|columns|devices|dtype|memory|metric|overwrite|revision|shard|steps|token_ids|verbatim"
+
+
+def with_flags(message: str) -> str:
+    """
+    >>> with_flags('raise `memory=`, or pass `dtype="bfloat16"`, `token_ids=True` or `columns={"answer": "a"}`')
+    'raise --memory, or pass --dtype bfloat16, --token-ids or --columns answer=a'
+    """
+    return re.sub(rf"`({_FLAGS})=([^`]*)`", lambda found: _flag(*found.groups()), message)
+
+
+def _flag(name: str, value: str) -> str:
+    flag = "--" + name.replace("_", "-")
+    if value in ("", "True"):
+        return flag
+    try:
+        parsed = json.loads(value)
+    except ValueError:
+        return f"`{name}={value}`"  # A user's own text.
+    if isinstance(parsed, dict):
+        parsed = ",".join(f"{ours}={yours}" for ours, yours in parsed.items())
+    return f"{flag} {parsed}"

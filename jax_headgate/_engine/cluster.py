@@ -1,0 +1,41 @@
+"""Several processes under `jax.distributed`. Each makes the same plan, and does its own workers' part of it."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from .._digest import digest
+from .._stages import Source
+
+
+@dataclass(frozen=True)
+class Cluster:
+    first_worker: int
+    """The number, among all, of this process's first worker."""
+    n_workers: int
+    budget: int
+    """The bytes for each device that every process plans with: the least that any has."""
+
+    @classmethod
+    def join(cls, source: Source, n_local_workers: int, budget: int) -> "Cluster":
+        if jax.process_count() == 1:
+            return cls(0, n_local_workers, budget)
+        identity = np.frombuffer(digest(source.layout, source.examples, source.settings.get("ablation")), np.int32)
+        # In KiB, a budget fits 32 bits.
+        table = _gather(np.array([n_local_workers, budget >> 10, *identity], np.int32))
+        workers, budgets, identities = table[:, 0], table[:, 1], table[:, 2:]
+        if (identities != identity).any():
+            raise ValueError("the processes were given different experiments: each must pass the same model and inputs")
+        return cls(int(workers[: jax.process_index()].sum()), int(workers.sum()), int(budgets.min()) << 10)
+
+
+def combine(array: np.ndarray) -> np.ndarray:
+    """Join the processes' results: each entry is zero in all but the process that computed it."""
+    return array if jax.process_count() == 1 else _gather(array).sum(axis=0)
+
+
+def _gather(array: np.ndarray) -> np.ndarray:
+    from jax.experimental import multihost_utils
+
+    return np.asarray(multihost_utils.process_allgather(array))

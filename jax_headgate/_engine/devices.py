@@ -1,0 +1,137 @@
+"""The devices that an experiment runs on, with their copies of its weights and the memory that is left."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from .._programs import stand_in
+from .._pytrees import Array, PyTree
+from .._stages import Chain, ChainRequest, Source
+from .cluster import Cluster
+from .memory import device_memory, show_bytes
+from .options import Options
+from .rehearsal import Hollow
+
+# Rows per matrix product past which nothing is gained, and the rows' worth that a call costs in any case.
+_CPU_ROWS, _CPU_OVERHEAD = 768, 60
+_ACCELERATOR_ROWS, _ACCELERATOR_OVERHEAD = 16384, 2048
+# The default budget. The host also holds Python and everything else that runs on it.
+_CPU_SHARE, _ACCELERATOR_SHARE = 0.75, 0.9
+
+
+@dataclass(eq=False)
+class Worker:
+    """One device with its own copy of the weights, or all the devices that hold one sharded copy."""
+
+    devices: tuple[jax.Device, ...]
+    weights: dict[int, Array]
+    """The source's leaves by `id`."""
+    _copies: dict[int, jax.Array] = field(default_factory=dict)
+
+    @property
+    def lanes(self) -> int:
+        """How many threads launch chunks.
+
+        JAX runs one thread's programs in order, so it takes a second to use the CPU cores that a program
+        leaves idle between its products. Programs that span devices must reach each in the same order.
+        """
+        one_cpu = len(self.devices) == 1 and self.devices[0].platform == "cpu"
+        return 2 if one_cpu and stand_in.get() is None else 1
+
+    def place(self, tree: PyTree) -> PyTree:
+        """The same arrays on this worker's devices. Weights are copied only once."""
+        if stand_in.get() is not None:
+            return jax.tree.map(lambda leaf: Hollow.of(leaf.shape, leaf.dtype), tree)
+        leaves, structure = jax.tree.flatten(tree)
+        fresh = {id(leaf): leaf for leaf in leaves if id(leaf) not in self._copies}
+        if len(self.devices) == 1:
+            moved = jax.device_put(fresh, self.devices[0])
+        else:
+            moved = {key: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf) for key, leaf in fresh.items()}
+        self._copies.update({key: leaf for key, leaf in moved.items() if key in self.weights})
+        placed = {**self._copies, **moved}
+        return jax.tree.unflatten(structure, [placed[id(leaf)] for leaf in leaves])
+
+
+class Devices:
+    """It lasts as long as its experiment, so that analyses share the copies of the weights."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        if not source.layout.names:
+            raise ValueError("the model has no heads left to study")
+        leaves = {id(leaf): leaf for leaf in jax.tree.leaves(source)}
+        self.workers = [Worker(devices, leaves) for devices in _groups(leaves.values(), options.devices)]
+
+        device = self.workers[0].devices[0]
+        on_cpu = device.platform == "cpu"
+        self.rows = _CPU_ROWS if on_cpu else _ACCELERATOR_ROWS
+        self.overhead = _CPU_OVERHEAD if on_cpu else _ACCELERATOR_OVERHEAD
+        if on_cpu:
+            # glibc hands freed memory back to the kernel, for the next stage to fault in again page by page,
+            # unless it has seen a block this large freed (see M_MMAP_THRESHOLD in mallopt(3)).
+            np.empty(31 * 2**20, np.uint8)
+
+        budget = options.memory or int(device_memory(device) * (_CPU_SHARE if on_cpu else _ACCELERATOR_SHARE))
+        self.cluster = Cluster.join(source, len(self.workers), budget)
+        weights = sum(map(_bytes_per_device, leaves.values()))
+        if weights >= self.cluster.budget:
+            raise MemoryError(
+                f"the weights need {show_bytes(weights)} on each device, but the budget is "
+                f'{show_bytes(self.cluster.budget)}: raise `memory=`, load them with `dtype="bfloat16"`, or spread '
+                "them over more devices with `shard=True`"
+            )
+        self.memory = self.cluster.budget - weights
+        """The bytes left on each device."""
+
+    def request(
+        self, examples: Iterable[int], by_example: bool = False, by_position: bool = False, forward_only: bool = False
+    ) -> ChainRequest:
+        """What to ask of a source, for chains that suit these devices."""
+        devices = self.workers[0].devices
+        return ChainRequest(
+            examples=tuple(examples),
+            rows=self.rows,
+            memory=self.memory,
+            by_example=by_example,
+            by_position=by_position,
+            device=devices[0],
+            forward_only=forward_only and len(devices) == 1,
+        )
+
+    def require(self, chains: Sequence[Chain], gradient: bool = False) -> None:
+        """Refuse, before it starts, work that cannot fit."""
+        for chain in chains:
+            need = chain.gradient_bytes if gradient else chain.least_bytes
+            if need > self.memory:
+                remedy = (
+                    "shorten the prompts" if len(chain.examples) == 1 else "split the examples with `example_args=`"
+                )
+                raise MemoryError(
+                    f"the smallest batch needs {show_bytes(need)}, but the budget leaves {show_bytes(self.memory)} "
+                    f"beside the weights: raise `memory=`, or {remedy}"
+                )
+
+
+def _groups(leaves: Iterable[Array], wanted: int | tuple[jax.Device, ...] | None) -> list[tuple[jax.Device, ...]]:
+    """The devices of each local worker."""
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    if not all(array.is_fully_addressable for array in arrays):
+        raise ValueError("arrays sharded across processes are not supported: give each process its own copy")
+    mesh = {device for array in arrays if len(array.devices()) > 1 for device in array.devices()}
+    if mesh:
+        if wanted not in (None, len(mesh)):
+            raise ValueError(f"the arrays are sharded over {len(mesh)} devices, so `devices=` cannot choose others")
+        return [tuple(sorted(mesh, key=lambda device: device.id))]
+    local = jax.local_devices()
+    if isinstance(wanted, int) and not 1 <= wanted <= len(local):
+        raise ValueError(f"`devices=` must be between 1 and {len(local)}, the number present, not {wanted}")
+    return [(device,) for device in (wanted if isinstance(wanted, tuple) else local[:wanted])]
+
+
+def _bytes_per_device(leaf: Array) -> int:
+    if isinstance(leaf, jax.Array):
+        return math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+    return np.asarray(leaf).nbytes

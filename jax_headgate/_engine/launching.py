@@ -1,0 +1,95 @@
+"""Keep one worker busy with the chunks of one job."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from .._digest import digest
+from .chunks import Chunk, plan_chunks
+from .configs import Configs
+from .context import Context
+from .placed import PlacedChain
+
+# More would gain nothing, and would be lost to an interruption.
+_MOST_IN_FLIGHT = 16
+
+
+def _is_ready(array: jax.Array) -> bool:
+    return array.is_ready()  # type: ignore[attr-defined,unused-ignore]
+
+
+class Launcher:
+    """What the journal holds of a job is recalled. The rest is computed, and added to it under `name`."""
+
+    def __init__(self, context: Context, placed: PlacedChain, configs: Configs, name: bytes) -> None:
+        self._context, self._placed, self._configs, self._name = context, placed, configs, name
+        self._spare_bytes = context.devices.memory - placed.kept_bytes
+
+    @cached_property
+    def before(self) -> np.ndarray:
+        """The baseline's metric. It is first read after the chunks are launched, since reading it waits."""
+        placed = self._placed
+        return self._recalled("baseline", lambda: placed.metric(placed.baseline[placed.chain.output]))
+
+    def plan(self, members: np.ndarray, n_parts: int) -> list[Chunk]:
+        """Chunks for the configurations that are `members`, enough of them for `n_parts` workers."""
+        devices, chain, n_sites = self._context.devices, self._placed.chain, len(self._placed.sites)
+        starts = np.where(members, self._recalled("starts", self._starts), n_sites)
+        # With room for two chunks, the device need never wait for the host.
+        fit = self._spare_bytes // (2 * chain.working_bytes)
+        widest = min(devices.rows // chain.rows, fit, len(self._configs) // n_parts)
+        return plan_chunks(starts, n_sites, chain.rows, widest, devices.overhead)
+
+    def complete(self, chunks: list[Chunk], record: Callable[[Chunk, np.ndarray], None]) -> None:
+        """Call `record` with each chunk and its `(configs, examples)` metric."""
+        journal, crew, placed = self._context.journal, self._context.crew, self._placed
+        waiting = []
+        for chunk in chunks:
+            if known := journal.get(digest(self._name, chunk.configs)):
+                record(chunk, known[0])
+            else:
+                waiting.append(chunk)
+        if not waiting:
+            return
+
+        room = max(1, self._spare_bytes // (placed.chain.working_bytes * max(chunk.width for chunk in waiting)))
+        n_lanes = min(placed.worker.lanes, room, len(waiting))
+        # Lanes already keep each other's device busy.
+        most_in_flight = 1 if n_lanes > 1 else min(room, _MOST_IN_FLIGHT)
+
+        def land(chunk: Chunk, output: jax.Array) -> None:
+            after = np.atleast_2d(placed.metric(output))[: len(chunk.configs)]
+            journal.put(digest(self._name, chunk.configs), [after])
+            record(chunk, after)
+
+        def lane(queue: Iterator[Chunk]) -> None:
+            flying: deque[tuple[Chunk, jax.Array]] = deque()
+            for chunk in queue:
+                if crew.stop.is_set():
+                    break
+                output = placed.launch(self._configs, chunk)
+                output.copy_to_host_async()
+                flying.append((chunk, output))
+                while flying and (len(flying) >= most_in_flight or _is_ready(flying[0][1])):
+                    land(*flying.popleft())
+            while flying:
+                land(*flying.popleft())
+
+        # Launched once, before the lanes all ask for it.
+        placed.baseline[placed.chain.output].copy_to_host_async()
+        crew.in_threads(lane, [iter(waiting)] * n_lanes)
+
+    def _starts(self) -> np.ndarray:
+        """The first site that each configuration changes; the number of sites if it changes none."""
+        sites = self._placed.sites
+        starts = np.full(len(self._configs), len(sites))
+        movable = self._placed.movable(self._configs.n_positions)
+        for index in reversed(range(len(sites))):
+            starts[self._configs.touches(sites[index].layer, movable[index])] = index
+        return starts
+
+    def _recalled(self, what: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        return self._context.journal.recall(digest(self._name, what), lambda: [compute()])[0]

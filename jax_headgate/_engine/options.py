@@ -1,0 +1,38 @@
+"""Where and how an experiment runs. None of it changes the numbers."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: int | None = None
+    devices: int | tuple[jax.Device, ...] | None = None
+    progress: bool = False
+    resume: Path | None = None
+    """The folder in which finished work is kept."""
+    run_name: str | None = None
+    """What its file is named after, if the caller can vouch for one. By default, `Source.identity`."""
+
+    @classmethod
+    def checked(
+        cls,
+        memory: int | None,
+        devices: int | Sequence[jax.Device] | None,
+        progress: bool,
+        resume: str | os.PathLike[str] | None,
+    ) -> "Options":
+        if memory is not None and not (isinstance(memory, int | float) and memory > 0):
+            raise ValueError(f"memory must be a positive number of bytes, such as 4 * 2**30, not {memory!r}")
+        if devices is not None and not isinstance(devices, int):
+            devices = tuple(dict.fromkeys(devices))
+            if not devices:
+                raise ValueError("devices is empty: name at least one, or leave it out")
+        if not isinstance(resume, str | os.PathLike | None):
+            raise ValueError(f"resume must be the folder to keep progress in, not {resume!r}")
+        folder = None if resume is None else Path(resume).expanduser().absolute()
+        return cls(None if memory is None else int(memory), devices, progress, folder)

@@ -1,0 +1,147 @@
+"""`Experiment`: a pure function from gates to one number per example."""
+
+import os
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from ._calls import run, with_gates
+from ._engine import Devices, Options, Runner, full_gates
+from ._heads import Values
+from ._layout import Layout
+from ._pytrees import PyTree
+from ._stages import ChainRequest, Site, Source, site_gates
+from ._transform import trace
+
+
+@jax.tree_util.register_pytree_node_class
+class Experiment:
+    """A model, its inputs, a metric and an ablation: what every analysis studies.
+
+    `Experiment(fn, *args)` takes any JAX function that returns one number per example. For a pretrained
+    language model, use `load_model(name).experiment(prompts)`. An experiment is a pytree of its weights
+    and inputs, and calling it with gates returns the metric.
+
+    >>> def metric(x):  # (examples, positions, width) to (examples,)
+    ...     return hg.mark(x, n_heads=2).sum(axis=(1, 2))
+    >>> experiment = hg.Experiment(metric, np.ones((3, 5, 4)))
+    >>> experiment([[1.0, 0.0]]).tolist()
+    [10.0, 10.0, 10.0]
+
+    Args:
+        ablation: what stands in for a head at gate 0. `"zero"`; `"mean"`, its mean over all real tokens;
+            `"patch"`, its output on `counterfactual`; or `"template"`, its mean at that position over
+            the counterfactuals with the same label in `templates`.
+        counterfactual: other arguments for `fn`, shaped as `args`.
+        mask: `(examples, positions)`, true on real tokens; or a dict of them by stack, or a list by layer.
+        templates: a label for each example.
+        example_args: the indices in `args` of those with a leading example axis. With them, the
+            examples can be run in batches.
+        memory: bytes to use on each device, weights included. By default, most of what it has.
+        devices: how many local devices to use, or which. By default, all.
+        progress: show progress bars on a terminal.
+        resume: a folder in which analyses keep their finished work. After an interruption, the same
+            analysis of the same experiment goes on from there.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., ArrayLike],
+        *args: PyTree,
+        ablation: str = "zero",
+        counterfactual: Sequence[PyTree] | None = None,
+        mask: PyTree = None,
+        templates: Sequence[Hashable] | None = None,
+        example_args: Sequence[int] | None = None,
+        memory: int | None = None,
+        devices: int | Sequence[jax.Device] | None = None,
+        progress: bool = False,
+        resume: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._options = Options.checked(memory, devices, progress, resume)
+        self._source: Source = trace(
+            fn,
+            args,
+            ablation=ablation,
+            counterfactual=counterfactual,
+            mask=mask,
+            templates=templates,
+            example_args=example_args,
+        )
+
+    @cached_property
+    def _devices(self) -> Devices:
+        return Devices(self._source, self._options)
+
+    @property
+    def layout(self) -> Layout:
+        """Which heads there are."""
+        return self._source.layout
+
+    @property
+    def examples(self) -> tuple[str, ...]:
+        """A label for each example: its prompt, if it has one."""
+        return self._source.examples
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """What each index of a position axis means. With mixed lengths, -1 is each prompt's last token."""
+        return self._source.positions
+
+    def __call__(self, gates: Values | None = None) -> jax.Array:
+        """The metric, `(examples,)`, in one differentiable pass over all examples.
+
+        `gates` is `(layers, heads)`, `(layers, heads, positions)` or `(layers, heads, examples, positions)`;
+        by default, all ones.
+        """
+        layout, n_examples = self.layout, len(self.examples)
+        gates = jnp.ones(layout.shape) if gates is None else jnp.asarray(gates, float)
+        full = full_gates(gates, layout, n_examples, len(self.positions))
+        request = ChainRequest(
+            examples=tuple(range(n_examples)),
+            rows=sys.maxsize,
+            memory=sys.maxsize,
+            by_example=full.shape[2] > 1,
+            by_position=full.shape[3] > 1,
+        )
+
+        def token_gates(site: Site) -> jax.Array:
+            return site_gates(site, full[site.layer, np.array(layout.layers[site.layer].heads)])
+
+        metric = jnp.zeros(n_examples, jnp.float32)
+        for chain in self._source.chains(request):
+            given = with_gates(chain.given, chain.sites, token_gates)
+            output = run(chain.calls, given, keep={chain.output})[chain.output]
+            metric = metric.at[chain.examples].set(output[: len(chain.examples)])
+        return metric
+
+    def __repr__(self) -> str:
+        return (
+            f"Experiment({len(self.layout.names)} heads in {len(self.layout)} layers, "
+            f"{len(self.examples)} examples, ablation={self._source.settings['ablation']!r})"
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Source], Options]:
+        return (self._source,), self._options
+
+    @classmethod
+    def tree_unflatten(cls, options: Options, children: Sequence[Source]) -> "Experiment":
+        experiment = object.__new__(cls)
+        experiment._source, experiment._options = children[0], options
+        return experiment
+
+
+def experiment_of(source: Source, options: Options) -> Experiment:
+    """An experiment on any supplier's source."""
+    return Experiment.tree_unflatten(options, [source])
+
+
+def running(experiment: Experiment) -> AbstractContextManager[Runner]:
+    """How an analysis starts: `with running(experiment) as runner`."""
+    return Runner.open(experiment._source, experiment._devices, experiment._options)

@@ -1,0 +1,154 @@
+"""`Model`: a pretrained checkpoint, ready to run."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ._checkpoints.pruned import check_destination
+from ._description import ModelDescription, ModelName
+from ._engine import Devices, Options
+from ._experiment import Experiment, experiment_of
+from ._heads import Values
+from ._layout import HeadNames, Layout
+from ._networks.network import Network
+from ._packing.source import PromptSource
+from ._programs import compiled
+from ._prompts import Prompts, read_prompts
+from ._prompts.study import CustomMetric, Study
+from ._pytrees import node, static
+from ._references import WITH_MEANS
+
+
+@node
+class Model:
+    """A pretrained model, from `load_model`. It is a pytree of its weights; call it for logits.
+
+    >>> model = hg.load_model(CHECKPOINT)
+    >>> model([model.encode("w5 w6 w7")]).shape  # (batch, time, vocabulary)
+    (1, 3, 24)
+    """
+
+    _network: Network
+    _description: ModelDescription = static()
+
+    @property
+    def layout(self) -> Layout:
+        """Which heads there are."""
+        return self._network.layout
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, with the special tokens that the tokenizer adds."""
+        return list(self._description.tokenizer.encode(text)[0])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of token ids, special tokens included."""
+        return self._description.tokenizer.decode(tuple(map(int, ids)))
+
+    def __call__(
+        self,
+        tokens: Values,
+        mask: Values | None = None,
+        *,
+        segments: Values | None = None,
+        decoder_tokens: Values | None = None,
+    ) -> jax.Array:
+        """Float32 logits for `(batch, time)` ids: `(batch, time, vocabulary)`, or `(batch, labels)`.
+
+        `mask` is true on real tokens; padding may be on either side. BERT takes `segments` for sentence
+        pairs. T5 needs `decoder_tokens`, starting with its start token, and gives logits for those.
+        """
+        network, tokens = self._network, jnp.asarray(tokens)
+        if tokens.ndim != 2 or not 0 < tokens.shape[1] <= network.context:
+            raise ValueError(f"tokens must be (batch, time), with time from 1 to {network.context}, not {tokens.shape}")
+        if (decoder_tokens is None) != (network.encoder is None):
+            raise ValueError("decoder_tokens are needed by an encoder-decoder model, and by no other")
+        if segments is not None and network.tower.embedding.segments is None:
+            raise ValueError("this model has no segment embeddings")
+        mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
+        segments = jnp.zeros_like(tokens) if segments is None else jnp.asarray(segments)
+        if not mask.shape == segments.shape == tokens.shape:
+            raise ValueError(f"mask {mask.shape} and segments {segments.shape} must be shaped as tokens {tokens.shape}")
+        if decoder_tokens is not None:
+            decoder_tokens = jnp.asarray(decoder_tokens)
+        return compiled(Network.__call__, traced=True)(network, tokens, mask, segments, decoder_tokens)
+
+    def experiment(
+        self,
+        prompts: Prompts,
+        *,
+        ablation: str = "zero",
+        metric: str | CustomMetric = "logprob",
+        bos: bool = False,
+        verbatim: bool = False,
+        memory: int | None = None,
+        devices: int | Sequence[jax.Device] | None = None,
+        progress: bool = False,
+        resume: str | os.PathLike[str] | None = None,
+    ) -> Experiment:
+        """This model on `prompts`: a file, or anything else that `read_prompts` takes or returns.
+
+        >>> hg.load_model(CHECKPOINT).experiment([{"prompt": "w5 w6", "answer": "w7"}], ablation="mean")
+        Experiment(12 heads in 3 layers, 1 examples, ablation='mean')
+
+        Args:
+            ablation: `"zero"`, `"mean"`, `"patch"` or `"template"`, as for `Experiment`.
+            metric: `"logprob"` (the answer's log-probability, minus the wrong answer's if there is one),
+                `"accuracy"`, `"loss"`, `"kl"`, or a JAX function `metric(logits, index)` from one
+                example's `(vocabulary,)` logits after its prompt, and its index, to a number.
+            bos: begin each prompt with the beginning-of-sequence token, if the tokenizer does not.
+            verbatim: take the space between prompt and answer exactly as written.
+            memory, devices, progress, resume: as for `Experiment`.
+        """
+        options = Options.checked(memory, devices, progress, resume)
+        study = self._description.study(read_prompts(prompts), ablation, metric, bos, verbatim)
+        return experiment_on(self._network, study, options)
+
+    def __repr__(self) -> str:
+        name = self._description.checkpoint.name
+        return f"Model({name!r}, {len(self.layout.names)} heads in {len(self.layout)} layers)"
+
+
+def experiment_on(network: Network, study: Study, options: Options) -> Experiment:
+    """The second half of `Model.experiment`, for a caller that checks its study before it reads the weights."""
+    source = PromptSource.of(network, study)
+    if study.ablation in WITH_MEANS:
+        source = source.with_means(Devices(source, options))
+    return experiment_of(source, options)
+
+
+def load_model(
+    model: ModelName, *, revision: str | None = None, dtype: DTypeLike = "float32", shard: bool | None = None
+) -> Model:
+    """Load a safetensors checkpoint by its name on the Hugging Face hub, or from a folder.
+
+    >>> hg.load_model(CHECKPOINT, dtype="bfloat16").layout.shape  # (layers, heads)
+    (3, 4)
+
+    Args:
+        revision: a branch, tag or commit on the hub.
+        dtype: the accuracy wanted, `"float32"` or `"bfloat16"`. The second is faster on an accelerator.
+        shard: split the weights over all local devices. By default, only if one cannot hold them.
+    """
+    description = ModelDescription(model, revision)
+    return Model(description.load(dtype, shard), description)
+
+
+def prune(model: Model | ModelName, heads: HeadNames, folder: ModelName, *, full_size: bool = False) -> Path:
+    """Save a model's checkpoint without `heads`, in a new or empty `folder`, and return that.
+
+    The result computes what the model does with those heads' gates at 0. It is smaller, `load_model` opens
+    it, and the other heads keep their numbers. With `full_size`, the heads' rows of the output projection
+    are zeroed instead, so that `transformers` loads it. Tensors keep their stored dtype.
+
+    >>> hg.load_model(hg.prune(CHECKPOINT, "0.1,0.2", "smaller")).layout.layers[0].heads
+    (0, 3)
+    """
+    description = model._description if isinstance(model, Model) else ModelDescription(model)
+    folder = Path(folder).expanduser()
+    check_destination(description.checkpoint, folder)
+    description.save_without(heads, folder, full_size)
+    return folder

@@ -1,0 +1,1 @@
+"""Attention: its projections and positions, its scores, and three ways to compute its softmax."""

@@ -1,0 +1,154 @@
+"""What `tiles.py` computes, as one fused kernel for NVIDIA GPUs. It has no derivative and no relative bias.
+
+It is written in Pallas, for Triton. cuDNN's kernel does not serve: it takes a tree's mask only as a quadratic array,
+has no soft cap, and rounds queries and keys to 16 bits, which scrambles Pythia's head map.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from ..._precision import Precision, split, term_pairs
+from ..._pytrees import Array
+from ..layers import soft_cap
+from .scoring import HIDDEN, Keys, Queries, Scoring
+from .tiles import into_tiles, overlap
+
+# Queries and keys in a tile, from the fastest to the smallest. A Triton product needs 16 along each axis.
+_TILES = (128, 64), (64, 64), (64, 32), (32, 32), (32, 16), (16, 16)
+# How many key tiles are in shared memory at once, so that one loads while another is multiplied.
+_STAGES = 2
+
+
+@dataclass(frozen=True)
+class Kernel:
+    n_queries: int
+    n_keys: int
+    interpret: bool = False
+    """Run it with ordinary JAX operations, on any device."""
+
+    @classmethod
+    def fitting(cls, shared_bytes: int, head_dim: int, precision: Precision) -> "Kernel":
+        """The one with the largest tiles that fit a GPU core's shared memory."""
+        score_terms, value_terms = precision.attention_terms
+        for n_queries, n_keys in _TILES:
+            rows = n_queries * score_terms + _STAGES * n_keys * (score_terms + value_terms)
+            if 2 * _padded_dim(head_dim) * rows <= 0.9 * shared_bytes:
+                break
+        return cls(n_queries, n_keys)
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: Keys, scoring: Scoring
+    ) -> jax.Array:
+        """As `attend_in_tiles`."""
+        from jax.experimental import pallas
+        from jax.experimental.pallas import triton
+
+        n_queries, n_kv, n_group, head_dim = q.shape
+        dim, n_heads = _padded_dim(head_dim), n_kv * n_group
+        score_terms, value_terms = scoring.precision.attention_terms
+
+        def prepare(x: jax.Array, count: int, tile: int) -> list[jax.Array]:
+            return split(jnp.pad(x, [(0, -len(x) % tile), (0, 0), (0, dim - head_dim)]), count)
+
+        # Scores are in bits, since 2**x is one instruction on a GPU.
+        bits = math.log2(math.e)
+        q_terms = prepare(q.reshape(n_queries, n_heads, head_dim) * (scoring.scale * bits), score_terms, self.n_queries)
+        k_terms, v_terms = prepare(k, score_terms, self.n_keys), prepare(v, value_terms, self.n_keys)
+        queries, keys = into_tiles(queries, self.n_queries), into_tiles(keys, self.n_keys)
+
+        # Each query tile visits the key tiles that need no mask, then those that do, and never the rest.
+        some, every = overlap(queries, keys, scoring.window)
+        order = jnp.argsort(jnp.where(every, 0, jnp.where(some, 1, 2)), axis=1).astype(jnp.int32)
+        stops = jnp.stack([every, some], axis=1).sum(axis=2, dtype=jnp.int32)
+
+        # One instance of the kernel serves one tile of queries, for one head.
+        own_rows = pallas.BlockSpec((self.n_queries, None, dim), lambda tile, head: (tile, head, 0))
+        all_keys = pallas.BlockSpec((len(k_terms[0]), None, dim), lambda tile, head: (0, head // n_group, 0))
+
+        def own_row(table: Array) -> pallas.BlockSpec:
+            return pallas.BlockSpec((None, table.shape[1]), lambda tile, head: (tile, 0))
+
+        def whole(table: Array) -> pallas.BlockSpec:
+            return pallas.BlockSpec(table.shape, lambda tile, head: (0, 0))
+
+        by_tile, by_key = (order, stops, queries.mark, queries.depth), (keys.low, keys.high, keys.depth)
+        mixed = pallas.pallas_call(
+            partial(_one_tile, cap=scoring.cap and scoring.cap * bits, window=scoring.window),
+            out_shape=jax.ShapeDtypeStruct(q_terms[0].shape, scoring.precision.dtype),
+            grid=(len(order), n_heads),
+            in_specs=[
+                [own_rows] * score_terms,
+                [all_keys] * score_terms,
+                [all_keys] * value_terms,
+                tuple(map(own_row, by_tile)),
+                tuple(map(whole, by_key)),
+            ],
+            out_specs=own_rows,
+            compiler_params=triton.CompilerParams(num_warps=8 if self.n_queries == 128 else 4, num_stages=_STAGES),
+            interpret=self.interpret,
+            name="attention",
+        )(q_terms, k_terms, v_terms, by_tile, by_key)
+        return mixed[:n_queries, :, :head_dim].reshape(q.shape)
+
+
+def _padded_dim(head_dim: int) -> int:
+    """Triton's arrays have powers of two as sizes."""
+    return max(16, 1 << (head_dim - 1).bit_length())
+
+
+def _one_tile(
+    q_refs: list[jax.Ref],
+    k_refs: list[jax.Ref],
+    v_refs: list[jax.Ref],
+    by_tile: tuple[jax.Ref, ...],
+    by_key: tuple[jax.Ref, ...],
+    out_ref: jax.Ref,
+    *,
+    cap: float | None,
+    window: int | None,
+) -> None:
+    """The kernel. Each argument is a reference to device memory, which indexing loads."""
+    from jax.experimental import pallas
+
+    order_ref, stops_ref, mark_ref, depth_ref = by_tile
+    low_ref, high_ref, key_depth_ref = by_key
+    q_terms = [ref[...] for ref in q_refs]
+    n_keys = low_ref.shape[1]
+
+    def product(left: list[jax.Array], right: list[jax.Array], axis: int) -> jax.Array:
+        axes = ((1,), (axis,)), ((), ())
+        pairs = term_pairs(left, right)
+        first, *rest = (jax.lax.dot_general(a, b, axes, preferred_element_type=jnp.float32) for a, b in pairs)
+        return sum(rest, first)
+
+    def add(step: jax.Array, so_far: tuple[jax.Array, ...], masked: bool) -> tuple[jax.Array, ...]:
+        old_peak, total, weighted = so_far
+        tile = order_ref[step]
+        rows = pallas.ds(tile * n_keys, n_keys)
+        scores = soft_cap(product(q_terms, [ref[rows, :] for ref in k_refs], axis=1), cap)
+        if masked:
+            mark = mark_ref[...][:, None]
+            visible = (low_ref[tile, :][None] <= mark) & (mark < high_ref[tile, :][None])
+            if window is not None:
+                visible &= depth_ref[...][:, None] - key_depth_ref[tile, :][None] < window
+            scores = jnp.where(visible, scores, HIDDEN)
+
+        peak = jnp.maximum(old_peak, scores.max(axis=1))
+        weights, rescale = jnp.exp2(scores - peak[:, None]), jnp.exp2(old_peak - peak)
+        # Triton, unlike XLA, keeps a cast to bfloat16 and back.
+        terms = [weights.astype(jnp.bfloat16)]
+        if len(v_refs) > 1:
+            terms.append((weights - terms[0].astype(jnp.float32)).astype(jnp.bfloat16))
+        added = product(terms, [ref[rows, :] for ref in v_refs], axis=0)
+        return peak, total * rescale + weights.sum(axis=1), weighted * rescale[:, None] + added
+
+    zeros = jnp.zeros(out_ref.shape[:1], jnp.float32)
+    so_far: tuple[jax.Array, ...] = zeros + HIDDEN, zeros, jnp.zeros(out_ref.shape, jnp.float32)
+    n_unmasked, n_needed = stops_ref[0], stops_ref[1]
+    so_far = jax.lax.fori_loop(jnp.int32(0), n_unmasked, partial(add, masked=False), so_far)
+    _, total, weighted = jax.lax.fori_loop(n_unmasked, n_needed, partial(add, masked=True), so_far)
+    out_ref[...] = (weighted / jnp.where(total == 0, 1, total)[:, None]).astype(out_ref.dtype)

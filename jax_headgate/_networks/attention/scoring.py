@@ -1,0 +1,79 @@
+"""Attention scores: which keys a query sees, and how strongly.
+
+Tokens may be the nodes of trees, so a mask is not a triangle, and as an array it would grow with the square of
+the length. Instead each query has a *mark*, and each key the range of marks that see it. Numbering a tree depth
+first makes that range the key's own subtree. For the prompts `a b c` and `a d`:
+
+    token   mark   low, high
+    a       1      1, 5          seen by all
+      b     2      2, 4          seen by b and c
+        c   3      3, 4
+      d     4      4, 5
+
+Padding is all zeros: it sees nothing, and nothing sees it.
+"""
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+
+from ..._precision import Precision, score_product, value_product
+from ..._pytrees import Array, node, static
+from ..layers import soft_cap
+from .positions import RelativeBias
+
+HIDDEN = -1e30
+"""The score of a key that is not seen. It is finite, so that a query which sees nothing gives no NaN."""
+
+
+@node
+class Queries:
+    """Each is `(..., query)`."""
+
+    mark: Array
+    depth: Array
+    """The position in its own sequence."""
+
+
+@node
+class Keys:
+    """Each is `(..., key)`. A query sees a key if `low <= mark < high`."""
+
+    low: Array
+    high: Array
+    depth: Array
+
+
+@node
+class Scoring:
+    """How one layer turns queries and keys into scores."""
+
+    precision: Precision = static()
+    scale: float = static()
+    cap: float | None = static(default=None)
+    window: int | None = static(default=None)
+    relative: RelativeBias | None = None
+
+    def __call__(self, q: jax.Array, k: jax.Array, queries: Queries, keys: Keys) -> jax.Array:
+        """From `(..., query, kv, group, dim)` and `(..., key, kv, dim)` to `(..., kv, group, query, key)`."""
+        scores = score_product("...qhgi,...khi->...hgqk", q, k, self.precision)
+        scores = soft_cap(scores * self.scale, self.cap)
+        mark = queries.mark[..., :, None]
+        visible = (keys.low[..., None, :] <= mark) & (mark < keys.high[..., None, :])
+        distance = queries.depth[..., :, None] - keys.depth[..., None, :]
+        if self.relative is not None:
+            bias = self.relative(distance)
+            scores += rearrange(bias, "... query key (kv group) -> ... kv group query key", kv=k.shape[-2])
+        if self.window is not None:
+            visible &= distance < self.window
+        return jnp.where(visible[..., None, None, :, :], scores, HIDDEN)
+
+    def weigh(self, weights: jax.Array, v: jax.Array) -> jax.Array:
+        """From weights shaped as scores, and `(..., key, kv, dim)`, to `(..., kv, group, query, dim)`."""
+        return value_product("...hgqi,...ihd->...hgqd", weights, v, self.precision)
+
+
+def attend_whole(q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: Keys, scoring: Scoring) -> jax.Array:
+    """Each head's output, shaped as `q`, with all scores in memory at once. For short sequences it is fastest."""
+    weights = jax.nn.softmax(scoring(q, k, queries, keys), axis=-1)
+    return rearrange(scoring.weigh(weights, v), "... kv group query dim -> ... query kv group dim")

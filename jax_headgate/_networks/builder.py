@@ -1,0 +1,153 @@
+"""What a family builds its network with.
+
+A family describes a `Network` whose leaves are `Tensor` placeholders, without reading any weights. That one
+description lists heads, counts bytes, loads, and prunes.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from .._checkpoints.config import Config, Setting
+from .._checkpoints.tensors import HeadAxis, Tensor
+from .._layout import DEFAULT_STACK, Layer
+from .._precision import Matrix, Precision
+from .attention.layer import Attention
+from .attention.positions import Rotary, rotary
+from .layers import ACTIVATIONS, Activation, After, LayerNorm, Linear
+from .network import Block, Network
+
+Weight = TypeVar("Weight", Matrix, jax.Array)
+Family = Callable[["NetworkBuilder"], Network]
+FAMILIES: dict[str, Family] = {}
+
+
+def family(model_type: str) -> Callable[[Family], Family]:
+    """Make a function the one that describes checkpoints whose config has this `model_type`."""
+    return lambda describe: FAMILIES.setdefault(model_type, describe)
+
+
+class NetworkBuilder:
+    """Names are those of the checkpoint's tensors, without a prefix such as `model.`."""
+
+    def __init__(self, config: Config, stored: Collection[str], precision: Precision) -> None:
+        self.config, self._stored, self._precision = config, stored, precision
+        self.input_axis = 1
+        """Of linear weights. GPT-2 stores them the other way round."""
+
+    def vector(self, name: str, size: int) -> jax.Array:
+        return _placeholder(Tensor(name, (size,)))
+
+    def matrix(self, name: str, n_rows: int, n_columns: int, columns: tuple[int, ...] | None = None) -> Matrix:
+        """With `columns`, only those are kept."""
+        return self._matrix(Tensor(name, (n_rows, n_columns), columns=columns))
+
+    def linear(self, name: str, n_in: int, n_out: int, bias: bool = True) -> Linear:
+        weight = self._matrix(self._weight(name, n_in, n_out))
+        return Linear(weight, self.vector(f"{name}.bias", n_out) if bias else None, self.input_axis)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
+        return LayerNorm(self.vector(f"{name}.weight", width), self.vector(f"{name}.bias", width), eps)
+
+    def maybe_tied(self, name: str, other: Weight, tied: bool) -> Weight:
+        """A matrix or vector that a checkpoint may leave out because it equals `other`. `tied` is the default."""
+        if self.config.get("tie_word_embeddings", tied) and name not in self._stored:
+            return other
+        return jax.tree.map(lambda tensor: replace(tensor, name=name), other)
+
+    def activation(self, setting: str, default: str) -> Activation:
+        self.config.require(setting, *ACTIVATIONS)
+        return Activation(self.config.get(setting, None) or default)
+
+    def rope_parameters(self, **defaults: Setting) -> dict[str, Setting]:
+        """The rope settings, from where either `transformers` 4 or 5 writes them."""
+        older, newer = self.config.get("rope_scaling", None), self.config.get("rope_parameters", None)
+        return {**defaults, **(older or newer or {})}
+
+    def rotary(self, dim: int, context: int) -> Rotary:
+        self.config.require("partial_rotary_factor", 1.0)
+        parameters = self.rope_parameters(rope_theta=self.config.get("rope_theta", 10000.0))
+        if parameters.get("partial_rotary_factor") == 1:
+            del parameters["partial_rotary_factor"]
+        return rotary(dim, parameters, context)
+
+    def layer(self, index: int, n_heads: int, head_dim: int, stack: str = DEFAULT_STACK) -> Layer:
+        """A layer with the heads that pruning has left it."""
+        layer = Layer(stack, index, tuple(range(n_heads)), head_dim)
+        return replace(layer, heads=self.config.kept_heads(layer.name, layer.heads))
+
+    def block(
+        self,
+        layer: Layer,
+        names: tuple[str, str, str, str],
+        after: After,
+        *,
+        width: int,
+        n_heads: int,
+        n_keys: int | None = None,
+        biases: tuple[bool, bool] = (True, True),
+        fused: tuple[int, int] = (1, 1),
+        cross: bool = False,
+        **attention: Any,
+    ) -> Block:
+        """One attention layer, and `after` it all that comes before the next.
+
+        Args:
+            names: of the query, key, value and output projections.
+            n_heads, n_keys: how many query heads and key-value heads the unpruned layer has.
+            biases: whether the first three projections have them, and whether the last does.
+            fused: `HeadAxis.outer` and `inner`, where the first three are one tensor.
+            attention: the other fields of `Attention`, such as `norm`, `rotary` and `window`.
+        """
+        n_keys = n_keys or n_heads
+        if n_heads % n_keys:
+            raise ValueError(f"config.json has {n_heads} heads, which {n_keys} key-value heads do not divide")
+        # Pruning removes a key-value head along with the last query head that reads it.
+        groups = [head // (n_heads // n_keys) for head in layer.heads]
+        key_numbers = tuple(dict.fromkeys(groups))
+        queries = HeadAxis(layer.name, 1 - self.input_axis, layer.heads, n_heads, layer.head_dim, *fused)
+        keys = replace(queries, numbers=key_numbers, full=n_keys)
+
+        def projection(index: int, heads: HeadAxis) -> Linear:
+            name, n_out = names[index], len(heads.numbers) * heads.dim * max(fused)
+            part = None if max(fused) == 1 else (index % fused[0], index % fused[1])
+            weight = self._weight(name, width, n_out)
+            weight = replace(weight, heads=heads, part=part, shard_axis=heads.axis, makes_scores=index < 2)
+            bias = Tensor(f"{name}.bias", (n_out,), heads=replace(heads, axis=0), part=part)
+            return Linear(self._matrix(weight), _placeholder(bias) if biases[0] else None, self.input_axis)
+
+        attention.setdefault("scale", layer.head_dim**-0.5)
+        mixing = Attention(
+            query=projection(0, queries),
+            key=projection(1, keys),
+            value=projection(2, keys),
+            head_dim=layer.head_dim,
+            key_of=tuple(map(key_numbers.index, groups)),
+            **attention,
+        )
+        output = self._weight(names[3], len(layer.heads) * layer.head_dim, width)
+        rows = replace(queries, axis=self.input_axis, outer=1, inner=1)
+        return Block(
+            layer=layer,
+            attention=mixing,
+            projection=self._matrix(replace(output, heads=rows, projection=True, shard_axis=0)),
+            bias=self.vector(f"{names[3]}.bias", width) if biases[1] else None,
+            after=after,
+            cross=cross,
+        )
+
+    def _weight(self, name: str, n_in: int, n_out: int) -> Tensor:
+        shape = (n_out, n_in) if self.input_axis else (n_in, n_out)
+        # Splitting the wide side keeps an MLP's hidden layer local to each device.
+        return Tensor(f"{name}.weight", shape, shard_axis=int(np.argmax(shape)))
+
+    def _matrix(self, tensor: Tensor) -> Matrix:
+        return Matrix(_placeholder(tensor), self._precision)
+
+
+def _placeholder(tensor: Tensor) -> jax.Array:
+    """Layers are typed as they are once loaded. Until then, a `Tensor` stands where each array will."""
+    return cast(jax.Array, tensor)

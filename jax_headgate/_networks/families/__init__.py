@@ -1,0 +1,30 @@
+"""Each family turns a config into a `Network` of placeholders. Importing its file here makes it known."""
+
+from collections.abc import Collection, Mapping
+
+from ..._checkpoints.config import Config, Setting
+from ..._precision import Precision
+from ..builder import FAMILIES, NetworkBuilder
+from ..network import Network
+from . import bert as bert
+from . import distilbert as distilbert
+from . import gemma as gemma
+from . import gpt2 as gpt2
+from . import gpt_neox as gpt_neox
+from . import llama as llama
+from . import mistral as mistral
+from . import qwen as qwen
+from . import t5 as t5
+
+
+def describe(
+    settings: Mapping[str, Setting], stored: Collection[str] = (), precision: Precision = Precision.FULL
+) -> Network:
+    """The network that a config describes. `stored` names the checkpoint's tensors, if they are known."""
+    kind = settings.get("model_type")
+    if kind not in FAMILIES:
+        raise ValueError(f"the architecture {kind!r} is not implemented; these are: {', '.join(sorted(FAMILIES))}")
+    config = Config(settings)
+    network = FAMILIES[kind](NetworkBuilder(config, stored, precision))
+    config.refuse_unread()
+    return network

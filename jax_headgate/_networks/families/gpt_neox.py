@@ -1,0 +1,68 @@
+"""GPT-NeoX, the architecture of Pythia."""
+
+import jax
+
+from ..._pytrees import node
+from ..attention.positions import rotary
+from ..builder import NetworkBuilder, family
+from ..layers import MLP, Embedding, Norm, PreNorm, Readout
+from ..network import Block, Network, Tower
+
+
+@node
+class Parallel:
+    """The MLP reads the stream from before attention."""
+
+    norm: Norm
+    mlp: MLP
+
+    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        return self.mlp(self.norm(x)) + attended + x
+
+
+@family("gpt_neox")
+def gpt_neox(build: NetworkBuilder) -> Network:
+    config = build.config
+    config.architecture("ForCausalLM")
+    config.get("is_decoder", False)  # It is causal whatever this says.
+    width, n_heads, hidden = (
+        config.get("hidden_size"),
+        config.get("num_attention_heads"),
+        config.get("intermediate_size"),
+    )
+    context, eps = config.get("max_position_embeddings", 2048), config.get("layer_norm_eps", 1e-5)
+    activation, bias = build.activation("hidden_act", "gelu"), config.get("attention_bias", True)
+    after = Parallel if config.get("use_parallel_residual", True) else PreNorm
+    # Configs from transformers 4 repeat the last two under newer names.
+    rope = build.rope_parameters(
+        rope_theta=config.get("rotary_emb_base", 10000), partial_rotary_factor=config.get("rotary_pct", 0.25)
+    )
+    config.require("rope_theta", rope["rope_theta"])
+    config.require("partial_rotary_factor", rope["partial_rotary_factor"])
+    rotation = rotary(int(width // n_heads * rope.pop("partial_rotary_factor")), rope, context)
+
+    def block(i: int) -> Block:
+        at = f"layers.{i}"
+        up, down = (
+            build.linear(f"{at}.mlp.dense_h_to_4h", width, hidden),
+            build.linear(f"{at}.mlp.dense_4h_to_h", hidden, width),
+        )
+        fused = f"{at}.attention.query_key_value"
+        return build.block(
+            build.layer(i, n_heads, width // n_heads),
+            (fused, fused, fused, f"{at}.attention.dense"),
+            after(build.layer_norm(f"{at}.post_attention_layernorm", width, eps), MLP(up, activation, down)),
+            width=width,
+            n_heads=n_heads,
+            biases=(bias, bias),
+            fused=(1, 3),
+            norm=build.layer_norm(f"{at}.input_layernorm", width, eps),
+            rotary=rotation,
+        )
+
+    tokens = build.matrix("embed_in.weight", config.get("vocab_size"), width)
+    tower = Tower(Embedding(tokens), tuple(map(block, range(config.get("num_hidden_layers")))), causal=True)
+    readout = Readout(
+        (build.layer_norm("final_layer_norm", width, eps),), build.maybe_tied("embed_out.weight", tokens, False)
+    )
+    return Network("causal", tower, readout, context, start_token=config.get("bos_token_id", 0))

@@ -1,0 +1,89 @@
+"""Llama, and the plan of it that Mistral, Qwen and Gemma vary."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..builder import NetworkBuilder, family
+from ..layers import MLP, After, Embedding, PreNorm, Readout, RMSNorm
+from ..network import Block, Network, Tower
+
+
+class Decoder:
+    """Llama's settings and parts. Relatives change the attributes before they call `network`."""
+
+    def __init__(
+        self, build: NetworkBuilder, context: int, head_dim: int | None = None, n_keys: int | None = None
+    ) -> None:
+        build.config.architecture("ForCausalLM")
+        self.build, self.config = build, build.config
+        self.width, self.n_heads = build.config.get("hidden_size"), build.config.get("num_attention_heads")
+        self.n_layers, self.n_keys = (
+            build.config.get("num_hidden_layers"),
+            build.config.get("num_key_value_heads", n_keys),
+        )
+        self.head_dim = build.config.get("head_dim", head_dim) or self.width // self.n_heads
+        self.context = build.config.get("max_position_embeddings", context)
+        self.biases, self.mlp_bias, self.tied = (False, False), False, False
+        self.activation = "hidden_act", "silu"
+        self.norm_offset = 0.0
+
+    def read_bias(self) -> None:
+        bias = self.config.get("attention_bias", False)
+        self.biases = bias, bias
+
+    def sliding(self, default: Callable[[int], bool]) -> list[bool]:
+        """Which layers see only a window."""
+        kinds = self.config.get("layer_types", None)
+        if kinds is None:
+            return [default(i) for i in range(self.n_layers)]
+        if len(kinds) != self.n_layers or set(kinds) - {"sliding_attention", "full_attention"}:
+            raise ValueError(f"the config setting layer_types={kinds} is not implemented for {self.n_layers} layers")
+        return [kind == "sliding_attention" for kind in kinds]
+
+    def norm(self, name: str, width: int | None = None) -> RMSNorm:
+        scale = self.build.vector(f"{name}.weight", width or self.width)
+        return RMSNorm(scale, self.config.get("rms_norm_eps", 1e-6), self.norm_offset)
+
+    def head_norms(self, i: int) -> dict[str, RMSNorm]:
+        at = f"layers.{i}.self_attn"
+        return {
+            "query_norm": self.norm(f"{at}.q_norm", self.head_dim),
+            "key_norm": self.norm(f"{at}.k_norm", self.head_dim),
+        }
+
+    def mlp(self, i: int) -> MLP:
+        at, hidden = f"layers.{i}.mlp", self.config.get("intermediate_size")
+        up, gate = (
+            self.build.linear(f"{at}.{name}_proj", self.width, hidden, self.mlp_bias) for name in ("up", "gate")
+        )
+        down = self.build.linear(f"{at}.down_proj", hidden, self.width, self.mlp_bias)
+        return MLP(up, self.build.activation(*self.activation), down, gate)
+
+    def block(self, i: int, after: After | None = None, /, **attention: Any) -> Block:
+        at = f"layers.{i}.self_attn"
+        return self.build.block(
+            self.build.layer(i, self.n_heads, self.head_dim),
+            (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj", f"{at}.o_proj"),
+            after or PreNorm(self.norm(f"layers.{i}.post_attention_layernorm"), self.mlp(i)),
+            width=self.width,
+            n_heads=self.n_heads,
+            n_keys=self.n_keys,
+            biases=self.biases,
+            norm=self.norm(f"layers.{i}.input_layernorm"),
+            rotary=attention.pop("rotary", None) or self.build.rotary(self.head_dim, self.context),
+            **attention,
+        )
+
+    def network(self, block: Callable[[int], Block], scale: float = 1.0, cap: float | None = None) -> Network:
+        tokens = self.build.matrix("embed_tokens.weight", self.config.get("vocab_size"), self.width)
+        tower = Tower(Embedding(tokens, scale=scale), tuple(map(block, range(self.n_layers))), causal=True)
+        readout = Readout((self.norm("norm"),), self.build.maybe_tied("lm_head.weight", tokens, self.tied), cap=cap)
+        return Network("causal", tower, readout, self.context, start_token=self.config.get("bos_token_id", None))
+
+
+@family("llama")
+def llama(build: NetworkBuilder) -> Network:
+    decoder = Decoder(build, context=2048)
+    decoder.read_bias()
+    decoder.mlp_bias = build.config.get("mlp_bias", False)
+    return decoder.network(decoder.block)

@@ -1,0 +1,162 @@
+"""The layers that families share, apart from attention. Each is a pytree of its weights.
+
+The residual stream and all normalisation are float32. `Matrix` decides how products are computed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from .._precision import Matrix
+from .._pytrees import Array, node, static
+
+Norm = Callable[[jax.Array], jax.Array]
+"""Or any other layer from one array to one. Like all here, it must be a pytree."""
+After = Callable[[jax.Array, jax.Array], jax.Array]
+"""What follows attention: from the residual stream and attention's projected output to the next residual stream."""
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(jax.nn.gelu, approximate=True)),
+    "relu": lambda x: jnp.maximum(x, 0),
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def across(vector: jax.Array, x: jax.Array) -> jax.Array:
+    """A vector as float32, broadcast along the last axis of `x`."""
+    return jnp.broadcast_to(vector.astype(jnp.float32), x.shape)
+
+
+def add_bias(x: jax.Array, bias: jax.Array | None) -> jax.Array:
+    x = x.astype(jnp.float32)
+    return x if bias is None else x + across(bias, x)
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+@node
+class Linear:
+    weight: Matrix
+    bias: jax.Array | None = None
+    input_axis: int = static(default=1)
+    """Weights stay as the checkpoint stores them: transposing would double the time to load."""
+
+    def __call__(self, x: jax.Array, *, coarse: bool = False) -> jax.Array:
+        return add_bias(self.weight.multiply(x, self.input_axis, coarse=coarse), self.bias)
+
+
+@node
+class LayerNorm:
+    scale: jax.Array
+    bias: jax.Array
+    eps: float = static()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x - x.mean(-1, keepdims=True)
+        return add_bias(RMSNorm(self.scale, self.eps)(x), self.bias)
+
+
+@node
+class RMSNorm:
+    scale: jax.Array
+    eps: float = static()
+    offset: float = static(default=0.0)
+    """Added to the stored scale."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = across(self.scale, x)
+        if self.offset:
+            scale += self.offset
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * scale
+
+
+@node
+class Activation:
+    name: str = static()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.name](x)
+
+
+@node
+class MLP:
+    up: Linear
+    activation: Activation
+    down: Linear
+    gate: Linear | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        # The hidden layer is the largest array in a block, and is rounded for the next product in any case.
+        hidden = self.up(x, coarse=True)
+        if self.gate is None:
+            return self.down(self.activation(hidden))
+        return self.down(self.activation(self.gate(x, coarse=True)) * hidden)
+
+
+@node
+class PreNorm:
+    """What follows attention in most decoders: add it to the stream, then add an MLP of the result."""
+
+    norm: Norm
+    mlp: MLP
+
+    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        x = x + attended
+        return x + self.mlp(self.norm(x))
+
+
+@node
+class Embedding:
+    tokens: Matrix
+    positions: Matrix | None = None
+    segments: Matrix | None = None
+    norm: Norm | None = None
+    scale: float = static(default=1.0)
+    first_position: int = static(default=0)
+
+    def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
+        x = _rows(self.tokens, tokens) * self.scale
+        if self.positions is not None:
+            x += _rows(self.positions, positions + self.first_position)
+        if self.segments is not None:
+            x += _rows(self.segments, segments)
+        return x if self.norm is None else self.norm(x)
+
+
+def _rows(table: Matrix | jax.Array, index: Array) -> jax.Array:
+    array = jnp.asarray(table.array if isinstance(table, Matrix) else table)
+    # An index past the table gives NaN. JAX's default is the last row, which would look plausible.
+    return array.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
+
+
+@node
+class Readout:
+    """From the residual stream to float32 logits, over a vocabulary or over class labels."""
+
+    before: tuple[Norm, ...]
+    weight: Matrix
+    """`(outputs, width)`."""
+    bias: jax.Array | None = None
+    scale: float = static(default=1.0)
+    cap: float | None = static(default=None)
+
+    def _features(self, x: jax.Array) -> jax.Array:
+        for layer in self.before:
+            x = layer(x)
+        return x * self.scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        logits = self.weight.multiply(self._features(x), input_axis=1)
+        return soft_cap(add_bias(logits, self.bias), self.cap)
+
+    def pick(self, x: jax.Array, rows: Array, outputs: Array) -> jax.Array:
+        """`self(x)[rows, outputs]`, without computing the other logits."""
+        logits = (self._features(x)[rows] * _rows(self.weight, outputs)).sum(-1)
+        return soft_cap(logits if self.bias is None else logits + _rows(self.bias, outputs), self.cap)

@@ -1,0 +1,100 @@
+"""How much memory a pack takes in a network, estimated from shapes. Every value counts as float32."""
+
+from dataclasses import dataclass
+
+import jax
+
+from .._networks.attention.tiling import AttentionKind
+from .._networks.layers import MLP
+from .._networks.network import Network
+from .._precision import Precision
+from .._prompts.study import Study
+from .._references import WITH_COUNTERFACTUALS
+from .blocks import Blocks
+from .metrics import rows_at_once
+from .packer import Pack, Stream
+
+
+@dataclass(frozen=True)
+class NetworkSizes:
+    """All that batching needs to know of a network. It holds no weights, so it can be a cache's key."""
+
+    width: int
+    hidden: int
+    """Of the widest MLP."""
+    n_heads: int
+    head_dim: int
+    n_layers: int
+    """In the last tower."""
+    n_encoder_layers: int
+    n_outputs: int
+    precision: Precision
+    attention: frozenset[AttentionKind]
+
+    @classmethod
+    def of(cls, network: Network) -> "NetworkSizes":
+        parts = jax.tree.leaves(network.blocks, is_leaf=lambda part: isinstance(part, MLP))
+        n_outputs, width = network.readout.weight.shape
+        return cls(
+            width=width,
+            hidden=max((max(part.up.weight.shape) for part in parts if isinstance(part, MLP)), default=width),
+            n_heads=max(len(block.layer.heads) for block in network.blocks),
+            head_dim=max(block.layer.head_dim for block in network.blocks),
+            n_layers=len(network.tower.blocks),
+            n_encoder_layers=len(network.encoder.blocks) if network.encoder else 0,
+            n_outputs=n_outputs,
+            precision=network.precision,
+            attention=frozenset(AttentionKind.of(b.attention.scoring, b.layer.head_dim) for b in network.blocks),
+        )
+
+    @property
+    def merged(self) -> int:
+        """The width of all heads side by side."""
+        return self.n_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """In bytes, as `Chain` defines them."""
+
+    working: int
+    kept: int
+    redoable: int
+
+    @classmethod
+    def of(cls, sizes: NetworkSizes, study: Study, pack: Pack) -> "Footprint":
+        streams = [stream for stream in (pack.live, pack.frozen, pack.encoder) if stream is not None]
+        working = max(_logits(sizes, study, pack), *(_one_layer(sizes, stream) for stream in streams))
+
+        n_encoded = 0 if pack.encoder is None else len(pack.encoder.depth)
+        token_layers = sizes.n_layers * len(pack.live.depth) + sizes.n_encoder_layers * n_encoded
+        # A site's heads and their projection. The rest is the layer's result, and any reference.
+        redoable = token_layers * (sizes.merged + sizes.width)
+        kept = redoable + token_layers * (sizes.width + sizes.merged * (study.ablation in WITH_COUNTERFACTUALS))
+        # Keys and values: the frozen tokens' in every layer, and the encoder's in every other.
+        kept += sizes.n_layers * sizes.merged * (2 * len(pack.frozen.depth) + n_encoded)
+        if sizes.precision is Precision.SPLIT:
+            # A weight's terms are set side by side for each product, once for all configurations.
+            kept += 2 * sizes.width * sizes.hidden
+        return cls(working=4 * working, kept=4 * kept, redoable=4 * redoable)
+
+
+def _one_layer(sizes: NetworkSizes, stream: Stream) -> int:
+    """The most numbers alive at once: a few copies of the residual stream, and either the MLP's or attention's."""
+    n_tokens = len(stream.depth)
+    gathered = max(_attention(sizes, blocks) for blocks in (stream.blocks, stream.cross_blocks) if blocks is not None)
+    return 4 * sizes.width * n_tokens + max(3 * sizes.hidden * n_tokens, 4 * sizes.merged * n_tokens + gathered)
+
+
+def _attention(sizes: NetworkSizes, blocks: Blocks) -> int:
+    n_blocks, n_queries = blocks.rows.shape
+    n_keys = sum(part.rows.shape[1] for part in (blocks.own, blocks.earlier) if part is not None)
+    n_scores = n_queries * n_keys if blocks.tiling is None else blocks.tiling.size**2
+    return n_blocks * (3 * sizes.n_heads * n_scores + sizes.merged * (4 * n_keys + 3 * n_queries))
+
+
+def _logits(sizes: NetworkSizes, study: Study, pack: Pack) -> int:
+    if study.softmax_cancels:
+        return 0
+    copies = 6 if study.metric == "kl" else 3
+    return copies * min(len(pack.asked), rows_at_once(sizes.n_outputs)) * sizes.n_outputs

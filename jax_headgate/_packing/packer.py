@@ -1,0 +1,269 @@
+"""One batch of samples as the index arrays that the steps read."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._networks.attention.tiling import Tiling
+from .._prompts.samples import Sample
+from .._prompts.study import Study
+from .._pytrees import node
+from .._stages import ChainRequest
+from .blocks import Blocks, best_block_size, make_blocks
+from .forest import Forest, Span
+from .metrics import Questions
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    segments: np.ndarray
+
+
+@node
+class Stream:
+    """Nodes that go through a tower together. Arrays are `(node,)`, and zero on padding."""
+
+    prompt: Tokens
+    counterfactual: Tokens
+    depth: np.ndarray
+    example: np.ndarray
+    place: np.ndarray
+    """One more than the index on the position axis, so that padding has none."""
+    mean_group: np.ndarray
+    """The row in a table of means."""
+    mean_weight: np.ndarray
+    sees_a_change: np.ndarray
+    """Whether the token attends to any, itself included, that is different in the counterfactual."""
+    blocks: Blocks
+    cross_blocks: Blocks | None
+
+
+@node
+class Pack:
+    live: Stream
+    frozen: Stream
+    """A decoder's first tokens, which no gate can change."""
+    encoder: Stream | None
+    asked: np.ndarray
+    """The rows of `live` whose logits are needed."""
+    asked_is_real: np.ndarray
+    """False on the padding of `asked`."""
+    asked_blocks: Blocks
+    questions: Questions
+
+
+class _Content(NamedTuple):
+    """What two sequences must agree on to share a node."""
+
+    token: int
+    segment: int
+    counterfactual_token: int
+    counterfactual_segment: int
+
+
+class _Reading(NamedTuple):
+    """One answer: the nodes that predict its tokens, and those tokens."""
+
+    nodes: np.ndarray
+    outputs: Sequence[int]
+
+
+class Packer:
+    """Adds samples to forests, and turns those into a `Pack`."""
+
+    def __init__(self, study: Study, request: ChainRequest, examples: Iterable[int] = ()) -> None:
+        self._study, self._request = study, request
+        self._forest = Forest(causal=study.task in ("causal", "seq2seq"))
+        self._encoder = Forest(causal=False) if study.task == "seq2seq" else None
+        self._examples: list[int] = []
+        self._counted: dict[Forest, list[np.ndarray]] = {}
+        """For each sample, the nodes that count towards means."""
+        self._readings: list[list[list[_Reading]]] = []
+        """By example, right or wrong, and alternative."""
+        self._firsts: list[int] = []
+        """For each example, the node that predicts an answer's first token."""
+        self._asked: dict[int, np.ndarray] = {}
+        """Each node whose logits are needed, with a path through it."""
+        for example in examples:
+            self.add(example)
+
+    def __len__(self) -> int:
+        return len(self._forest) + len(self._encoder or ())
+
+    def add(self, example: int) -> None:
+        study, sample = self._study, self._study.samples[example]
+        content, tag, context = self._content(sample), self._tag(example), None
+        if self._encoder is not None:
+            context = self._encoder.add(content, tag, example)
+            self._counted.setdefault(self._encoder, []).append(context)
+            # Decoders may share nodes exactly where they read the same input.
+            content, tag = _same_in_both([study.start_token or 0]), int(context[0])
+        first_asked = 0 if study.scores_prompt(sample) else sample.asked_at
+        n_frozen = min(self._n_unchanging(sample), first_asked)
+
+        def path(answer: Sequence[int] = ()) -> np.ndarray:
+            # An answer's last token is only predicted, never read.
+            return self._forest.add(content + _same_in_both(answer[:-1]), tag, example, n_frozen, context)
+
+        sides = [side for side in (sample.answers, sample.wrong_answers) if side]
+        paths = [[path(answer) for answer in side] for side in sides]
+        stem = path()
+        readings = [
+            [self._ask(nodes, first_asked, answer) for nodes, answer in zip(side_paths, side)]
+            for side_paths, side in zip(paths, sides)
+        ]
+        if not readings:
+            # With no answer, the prompt's own tokens are scored, or else the metric reads whole logits.
+            readings = [
+                [self._ask(stem, first_asked, sample.prompt.tokens[1:] if study.scores_prompt(sample) else (0,))]
+            ]
+
+        # A template has a mean at every position that is gated. A plain mean is over the text itself, which
+        # includes the right answer only where that is the whole sequence.
+        counted = paths if study.ablation == "template" else paths[:1] if sample.whole else []
+        nodes = np.unique(np.concatenate([stem, *(nodes for side in counted for nodes in side)]))
+        self._counted.setdefault(self._forest, []).append(nodes)
+        self._readings.append(readings)
+        self._firsts.append(stem[first_asked])
+        self._examples.append(example)
+
+    def _content(self, sample: Sample) -> list[_Content]:
+        prompt = other = sample.prompt
+        if self._study.ablation == "patch" and sample.counterfactual:
+            other = sample.counterfactual
+        return list(map(_Content, prompt.tokens, prompt.segments, other.tokens, other.segments))
+
+    def _tag(self, example: int) -> Hashable:
+        """Two samples may share a node only if it has the same gates and the same reference in both."""
+        gates: Hashable = None
+        if self._request.by_example:
+            gates = example
+        elif self._request.by_position:
+            # Positions count from the end, so a token has the same one only in prompts of equal length.
+            gates = len(self._study.samples[example].prompt.tokens)
+        return gates, int(self._study.template_numbers[example])
+
+    def _n_unchanging(self, sample: Sample) -> int:
+        """How many of a causal model's first tokens no gate can change."""
+        if self._study.task != "causal":
+            return 0
+        tokens = sample.prompt.tokens
+        count = max(0, self._request.first_position - (self._study.longest - len(tokens)))
+        if self._study.ablation == "patch" and sample.counterfactual:
+            same = np.equal(tokens, sample.counterfactual.tokens)
+            count = max(count, len(tokens) if same.all() else int(same.argmin()))
+        return count
+
+    def _ask(self, path: np.ndarray, start: int, outputs: Sequence[int]) -> _Reading:
+        nodes = path[start : start + len(outputs)]
+        for asked in nodes.tolist():
+            self._asked.setdefault(asked, path)
+        return _Reading(nodes, outputs)
+
+    def pack(self, block_sizes: dict[str, int], tiling: Tiling | None) -> Pack:
+        """`block_sizes` is filled in on first use, so that batches of one shape share it.
+
+        With `tiling`, attention is computed in tiles instead.
+        """
+
+        def shape_of(name: str, forest: Forest, spans: list[Span]) -> int | Tiling:
+            if tiling is not None:
+                return tiling
+            if spans and name not in block_sizes:
+                block_sizes[name] = best_block_size(forest, spans)
+            return block_sizes.get(name, 1)
+
+        def stream(name: str, forest: Forest, frozen: bool) -> Stream:
+            spans = [span for span in forest.spans if forest.frozen[span.nodes[0]] == frozen]
+            return self._stream(forest, frozen, spans, shape_of(name, forest, spans))
+
+        forest, asked = self._forest, np.array(sorted(self._asked))
+        asked_row = np.zeros(len(forest), np.int32)
+        asked_row[asked] = np.arange(len(asked))
+        asked_spans = self._asked_spans()
+        return Pack(
+            live=stream("live", forest, frozen=False),
+            frozen=stream("frozen", forest, frozen=True),
+            encoder=None if self._encoder is None else stream("encoder", self._encoder, frozen=False),
+            asked=forest.table.row[asked],
+            asked_is_real=np.ones(len(asked), bool),
+            asked_blocks=make_blocks(forest, asked_spans, shape_of("asked", forest, asked_spans), asked_row),
+            questions=self._questions(asked_row),
+        )
+
+    def _asked_spans(self) -> list[Span]:
+        """The asked nodes in order, with those that follow each other on one path joined."""
+        spans: list[Span] = []
+        for asked, path in sorted(self._asked.items()):
+            start = depth = self._forest.depth[asked]
+            if spans and spans[-1].path is path and spans[-1].stop == depth:
+                start = spans.pop().start
+            spans.append(Span(path, start, depth + 1))
+        return spans
+
+    def _stream(self, forest: Forest, frozen: bool, spans: list[Span], shape: int | Tiling) -> Stream:
+        """The frozen nodes of a forest, or the others. `spans` are theirs."""
+        study, table = self._study, forest.table
+        mine = table.frozen == frozen
+        is_decoder = self._encoder is not None and forest is self._forest
+        depth = table.depth[mine]
+        # Samples that share a node agree on all that follows, as `_tag` ensures, so the first speaks for them.
+        example = np.array(forest.example, np.int32)[mine]
+
+        # Prompts end together on the position axis. A decoder's tokens come after them.
+        first_position = study.longest if is_decoder else study.longest - study.prompt_lengths[example]
+        # A template's rows in a table of means are its positions, counted from the start of the sequence.
+        mean_group = np.zeros_like(depth)
+        if study.ablation == "template":
+            mean_group = study.template_numbers[example] * len(study.positions) + depth
+        # A token that several prompts share counts once for each of them in a mean.
+        uses = np.bincount(np.concatenate(self._counted[forest]), minlength=len(forest))
+
+        content = np.array(forest.content, np.int32)[mine].T
+        return Stream(
+            prompt=Tokens(*content[:2]),
+            counterfactual=Tokens(*content[2:]),
+            depth=depth,
+            example=example,
+            place=first_position + depth + 1,
+            mean_group=mean_group,
+            mean_weight=uses[mine].astype(np.float32),
+            sees_a_change=self._sees_a_change(forest)[mine],
+            blocks=make_blocks(forest, spans, shape, table.row),
+            cross_blocks=make_blocks(forest, spans, shape, table.row, self._encoder) if is_decoder else None,
+        )
+
+    def _sees_a_change(self, forest: Forest) -> np.ndarray:
+        seen = np.zeros(len(forest), bool)
+        own, context = _differs(forest), _differs(self._encoder or forest)
+        for span in forest.spans:
+            if span.context is not None:
+                seen[span.path] = context[span.context].any()
+            elif forest.causal:
+                seen[span.path] = np.logical_or.accumulate(own[span.path])
+            else:
+                seen[span.path] = own[span.path].any()
+        return seen
+
+    def _questions(self, asked_row: np.ndarray) -> Questions:
+        sides = [side for readings in self._readings for side in readings]
+        longest = max(len(reading.outputs) for side in sides for reading in side)
+        shape = len(self._readings), max(map(len, self._readings)), max(map(len, sides)), longest
+        rows, outputs, real = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, bool)
+        for example, readings in enumerate(self._readings):
+            for side, alternatives in enumerate(readings):
+                for alternative, reading in enumerate(alternatives):
+                    at = np.s_[example, side, alternative, : len(reading.outputs)]
+                    rows[at], outputs[at], real[at] = asked_row[reading.nodes], reading.outputs, True
+        return Questions(rows, outputs, real, first=asked_row[self._firsts], example=np.array(self._examples, np.int32))
+
+
+def _differs(forest: Forest) -> np.ndarray:
+    """Which nodes have another token or segment in the counterfactual."""
+    content = np.array(forest.content, np.int32)
+    return (content[:, :2] != content[:, 2:]).any(axis=1)
+
+
+def _same_in_both(tokens: Sequence[int]) -> list[_Content]:
+    return [_Content(token, 0, token, 0) for token in tokens]

@@ -1,0 +1,31 @@
+"""Whether a model does the task at all. If it does not, its heads' effects may explain nothing."""
+
+import numpy as np
+
+from .study import Study
+
+
+def doubts(study: Study, baseline: np.ndarray) -> list[str]:
+    """A warning if the unchanged model, whose metric on each example is `baseline`, does not prefer the answers."""
+    reason = _reason(study, baseline.astype(np.float64)) if np.isfinite(baseline).all() else None
+    return [f"the model may not do this task: {reason}, so head effects may explain nothing"] if reason else []
+
+
+def _reason(study: Study, baseline: np.ndarray) -> str | None:
+    mean, compared = baseline.mean(), bool(study.samples[0].wrong_answers)
+    if study.metric == "accuracy" and mean <= (0.5 if compared else 0.1):
+        return f"its accuracy is {mean:.0%}"
+    if study.metric != "logprob":
+        return None
+
+    if compared:
+        standard_error = baseline.std(ddof=1) / np.sqrt(len(baseline)) if len(baseline) > 1 else 0
+        if mean > 2 * standard_error:
+            return None
+        n_right = (baseline > 0).sum()
+        return f"it does not clearly prefer the right answer (it does on {n_right} of {len(baseline)} prompts)"
+
+    chance = np.exp(mean / np.mean([len(sample.answers[0]) for sample in study.samples]))
+    if chance >= (1 / 2 if study.task == "classifier" else 1 / 100):
+        return None
+    return f"it gives an answer's token a probability of about {chance:.2g}"

@@ -1,0 +1,139 @@
+"""What is asked of a model: tokenised prompts, a metric and an ablation, checked against each other."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import jax
+import numpy as np
+
+from .._networks.network import Task
+from .._references import WITH_COUNTERFACTUALS, check_ablation, number_templates
+from .rows import Row, refuse_rows
+from .samples import Sample
+
+METRICS = ("logprob", "accuracy", "loss", "kl")
+CustomMetric = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    task: Task
+    start_token: int | None
+    samples: tuple[Sample, ...]
+    labels: tuple[str, ...]
+    ablation: str
+    metric: str | CustomMetric
+    settings: Mapping[str, object]
+    spell: Callable[[Sequence[int]], list[str]]
+    """The text of each of some tokens."""
+
+    @cached_property
+    def softmax_cancels(self) -> bool:
+        """Whether right and wrong answers are single tokens at one position, so that only their logits matter."""
+        return all(
+            sample.wrong_answers and {len(answer) for answer in sample.answers + sample.wrong_answers} == {1}
+            for sample in self.samples
+        )
+
+    def of_counterfactuals(self) -> "Study":
+        """The same study, with each counterfactual as the prompt."""
+        swapped = (replace(sample, prompt=sample.counterfactual or sample.prompt) for sample in self.samples)
+        return replace(self, samples=tuple(swapped))
+
+    def scores_prompt(self, sample: Sample) -> bool:
+        return self.metric == "loss" and not sample.answers
+
+    @staticmethod
+    def n_fed(sample: Sample) -> int:
+        """How many answer tokens are input: an answer's last is only predicted."""
+        return max(map(len, sample.answers + sample.wrong_answers), default=1) - 1
+
+    def length(self, example: int) -> int:
+        """The tokens in an example's longest sequence."""
+        return len(self.samples[example].prompt.tokens) + self.n_fed(self.samples[example])
+
+    @cached_property
+    def prompt_lengths(self) -> np.ndarray:
+        return np.array([len(sample.prompt.tokens) for sample in self.samples], np.int32)
+
+    @cached_property
+    def longest(self) -> int:
+        """The position axis has the prompts right-aligned in this many places, and then the answers."""
+        return int(self.prompt_lengths.max())
+
+    @cached_property
+    def positions(self) -> tuple[int, ...]:
+        count = self.longest + max(map(self.n_fed, self.samples)) + (self.task == "seq2seq")
+        mixed = any(len(sample.prompt.tokens) != self.longest for sample in self.samples)
+        first = -self.longest if mixed else 0
+        return tuple(range(first, first + count))
+
+    @cached_property
+    def template_numbers(self) -> np.ndarray:
+        """`(examples,)`. All are 0 unless means are taken by template."""
+        return number_templates(sample.template if self.ablation == "template" else None for sample in self.samples)
+
+    @property
+    def n_groups(self) -> int:
+        """How many means each head has: one, or one for each template and position."""
+        return (int(self.template_numbers.max()) + 1) * len(self.positions) if self.ablation == "template" else 1
+
+
+def row_label(row: Row) -> str:
+    """What a result calls a row."""
+    text = row.prompt or row.answers[0]
+    if not isinstance(text, str):
+        text = "tokens " + np.array2string(np.array(text), threshold=8)
+    return text if row.pair is None else f"{text} | {row.pair}"
+
+
+def check_rows(rows: Sequence[Row], ablation: str, metric: str | CustomMetric) -> None:
+    """Refuse what can be seen without a model."""
+    check_ablation(ablation)
+    if not callable(metric) and metric not in METRICS:
+        raise ValueError(f"metric must be a function or one of {', '.join(METRICS)}, not {metric!r}")
+
+    def need(column: str, has: list[bool], reason: str) -> None:
+        if not any(has):
+            raise ValueError(f"the prompts have no {column} column, {reason}")
+        refuse_rows([(row.number, f"no {column}") for row, present in zip(rows, has) if not present])
+
+    if metric in ("logprob", "accuracy"):
+        need(
+            "answer",
+            [bool(row.answers) for row in rows],
+            f"which {metric} needs; the metrics loss and kl do not",
+        )
+        if any(row.wrong_answers for row in rows):
+            need("wrong_answer", [bool(row.wrong_answers) for row in rows], "")
+    if ablation in WITH_COUNTERFACTUALS:
+        need(
+            "counterfactual",
+            [row.counterfactual is not None for row in rows],
+            f"which {ablation} ablation needs",
+        )
+    if ablation == "template":
+        need(
+            "template",
+            [row.template is not None for row in rows],
+            "which says whose counterfactuals to average",
+        )
+    if metric == "loss":
+        refuse_rows([(row.number, "loss needs one answer, not alternatives") for row in rows if len(row.answers) > 1])
+    if metric == "kl" or callable(metric):
+        refuse_rows([(row.number, "this metric needs a prompt to continue") for row in rows if not row.prompt])
+
+
+def check_samples(study: Study, rows: Sequence[Row]) -> None:
+    problems, lengths = [], dict[str | None, int]()
+    for row, sample in zip(rows, study.samples):
+        length = len(sample.prompt.tokens)
+        if study.scores_prompt(sample) and study.task != "causal":
+            problems.append((row.number, "loss needs an answer, except on a decoder-only model"))
+        elif study.scores_prompt(sample) and length < 2:
+            problems.append((row.number, "the prompt has one token, so there is no next token to score"))
+        if study.ablation == "template" and lengths.setdefault(sample.template, length) != length:
+            first = lengths[sample.template]
+            problems.append((row.number, f"it has {length} tokens, but template {sample.template!r} has {first}"))
+    refuse_rows(problems)

@@ -1,0 +1,65 @@
+"""The numbers in a result, and what follows from them alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .._layout import Layout
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ScoreData:
+    """The fields of `Scores`, which documents them."""
+
+    analysis: str
+    layout: Layout
+    axes: tuple[str, ...]
+    effect: np.ndarray
+    stderr: np.ndarray
+    per_example: np.ndarray
+    exact: np.ndarray
+    baseline_per_example: np.ndarray
+    examples: tuple[str, ...]
+    labels: tuple[str, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def baseline(self) -> float:
+        """The mean metric with nothing changed."""
+        return float(self.baseline_per_example.mean(dtype=np.float64))
+
+
+def studied(scores: ScoreData) -> np.ndarray:
+    """Where there is an effect. An exact NaN is one: the model gave it."""
+    return scores.exact | ~np.isnan(scores.effect)
+
+
+def size(scores: ScoreData) -> np.ndarray:
+    """What effects are ordered by: non-finite ones come first, and those not studied last."""
+    return np.where(studied(scores), np.nan_to_num(np.abs(scores.effect), nan=np.inf), -1)
+
+
+def margin(scores: ScoreData) -> np.ndarray:
+    """Half the width of each effect's 95% interval. Student's t, since prompt sets are often small."""
+    from scipy.special import stdtrit
+
+    return stdtrit(max(scores.per_example.shape[-1] - 1, 1), 0.975) * scores.stderr
+
+
+def within_noise(scores: ScoreData) -> np.ndarray:
+    """True where the 95% interval holds zero. False where there is no interval."""
+    return np.isfinite(scores.effect) & (np.abs(scores.effect) <= margin(scores))
+
+
+def colour_limit(scores: ScoreData) -> float:
+    """A heatmap's scale runs from minus this to this."""
+    return float(np.abs(scores.effect[np.isfinite(scores.effect)]).max(initial=0)) or 1.0
+
+
+def clip(text: str, length: int) -> str:
+    """Both ends of a long text: a prompt's last words matter most, and a path's too."""
+    start = length // 3
+    return text if len(text) <= length else f"{text[:start]}...{text[start + 3 - length :]}"

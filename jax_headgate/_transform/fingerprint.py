@@ -1,0 +1,93 @@
+"""A value that is equal for two runs of equations only if they compute the same, derivatives included."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from . import versions
+
+# Traced lazily and made anew at each call, so they are compared by the derivative that they give.
+_RULE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+_SMALL = 4096
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive so that its `id` is not reused."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __hash__(self) -> int:
+        return id(self.thing)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.thing is self.thing
+
+
+def fingerprint(inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: Sequence[Var], order: int = 2) -> Hashable:
+    """`order` is the highest derivative for which custom rules are compared."""
+    numbers: dict[Any, Hashable] = {var: number for number, var in enumerate(inputs)}
+
+    def names(variables: Sequence[Any]) -> Hashable:
+        return tuple((v.aval, _array(v.val)) if isinstance(v, Literal) else numbers[v] for v in variables)
+
+    lines = []
+    for eqn in eqns:
+        custom = eqn.primitive.name in versions.CUSTOM_RULES
+        params = tuple(
+            (name, _param(value, order))
+            for name, value in sorted(eqn.params.items())
+            if not (custom and name in _RULE_PARAMS)
+        )
+        rule = _derivative(eqn, order - 1) if custom and order else None
+        results = tuple(var.aval for var in eqn.outvars)
+        lines.append((eqn.primitive, names(eqn.invars), params, rule, results, _param(eqn.ctx, order)))
+        numbers.update((var, (len(lines), i)) for i, var in enumerate(eqn.outvars))
+    return tuple(var.aval for var in inputs), tuple(lines), names(outputs)
+
+
+def _array(value: Any) -> Hashable:
+    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.extended)
+    if isinstance(value, jax.core.Tracer) or is_key or np.size(value) > _SMALL:
+        return _Same(value)
+    array = np.asarray(value)
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _param(value: Any, order: int) -> Hashable:
+    if versions.is_jaxpr(value):
+        jaxpr, consts = versions.opened(value)
+        body = fingerprint([*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars, order)
+        return body, tuple(map(_array, consts))
+    if isinstance(value, tuple | list):
+        return type(value), tuple(_param(each, order) for each in value)
+    # By their bytes: 0.0 equals -0.0, and NaN equals nothing.
+    if isinstance(value, float | complex | np.inexact | np.ndarray | jax.Array):
+        return _array(value)
+    try:
+        hash(value)
+    except TypeError:
+        return _Same(value)
+    return id(type(value)), value
+
+
+def _derivative(eqn: JaxprEqn, order: int) -> Hashable:
+    def pullback(*args: Any) -> Any:
+        explicit = range(eqn.params["num_consts"], len(args))
+        floats = [i for i in explicit if jax.dtypes.issubdtype(args[i].dtype, np.inexact)]
+
+        def call(*changed: Any) -> list[Any]:
+            given = dict(zip(floats, changed))
+            results = versions.bind(eqn, [given.get(i, x) for i, x in enumerate(args)])
+            return [x for x in results if jax.dtypes.issubdtype(x.dtype, np.inexact)]
+
+        results, back = jax.vjp(call, *(args[i] for i in floats))
+        return back(results)
+
+    try:
+        return _param(jax.make_jaxpr(pullback)(*(var.aval for var in eqn.invars)), order)
+    except Exception:  # A rule may refuse to be traced, as for a function that must not be differentiated.
+        return _Same(eqn)

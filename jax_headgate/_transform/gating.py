@@ -1,0 +1,162 @@
+"""`gated`, `find_heads` and `record_heads`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._heads import blend
+from .._layout import Layout
+from .._pytrees import PyTree
+from .places import HOW_TO_MARK, Place
+from .rewrite import Moment, evaluate
+from .tracing import analyse, split
+
+
+def find_heads(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> Layout:
+    """The attention layers of `fn(*args, **kwargs)`, in execution order. Nothing is computed.
+
+    >>> def model(x):
+    ...     heads = jax.nn.dot_product_attention(x, x, x)
+    ...     return heads.reshape(1, 5, 8) @ jnp.eye(8)
+    >>> find_heads(model, jnp.ones((1, 5, 2, 4))).names
+    ['0.0', '0.1']
+    """
+    return analyse(fn, *split((args, kwargs))).layout
+
+
+def gated(fn: Callable[..., PyTree], *, reference: Sequence[Any] | None = None) -> Callable[..., Any]:
+    """Give `fn` a first argument that scales its attention heads: `gated(fn)(gates, *args, **kwargs)`.
+
+    >>> def model(x):
+    ...     heads = jax.nn.dot_product_attention(x, x, x)
+    ...     return heads.reshape(1, 1, 4) @ jnp.eye(4)
+    >>> gated(model)([[1.0, 0.0]], jnp.ones((1, 1, 2, 2))).tolist()
+    [[[1.0, 1.0, 0.0, 0.0]]]
+
+    `gates` is `(layers, heads)`, `(layers, heads, positions)` or `(layers, heads, examples, positions)`,
+    where examples and positions may be 1. Layers that differ in size can take a list with one array each.
+    The result is a pure function, which traces `fn` at every call: put `jit` around it.
+
+    Args:
+        fn: any function that JAX can trace. Leaves of its arguments that are not arrays stay static.
+        reference: what stands in for a head at gate 0, in place of zero. One array for each layer, which
+            broadcasts against `(examples, positions, heads, dim)`, as from `record_heads`.
+    """
+
+    def gated_fn(gates: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
+        arrays, arguments = split((args, kwargs))
+        traced = analyse(fn, arrays, arguments)
+        by_layer = _gates_by_layer(gates, traced.layout)
+        references = None if reference is None else _references_by_layer(reference, traced.layout)
+        tables = {
+            place: (
+                _table(place, by_layer, "gates"),
+                _table(place, references, "a reference") if references else None,
+            )
+            for place in traced.places
+        }
+
+        def gate(place: Place, x: jax.Array, moment: Moment) -> jax.Array:
+            index = tuple(step if n > 1 else 0 for step, n in zip(moment.steps, place.rows.shape))
+            gates, reference = tables[place]
+            stand_in = None if reference is None else reference[index]
+            return place.view.write(blend(place.view.read(x), gates[index][..., 0], stand_in), x.shape)
+
+        return traced.results.fill(evaluate(traced.jaxpr, arrays, traced.places, gate, unroll=False))
+
+    return gated_fn
+
+
+def record_heads(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> tuple[jax.Array, ...]:
+    """Every layer's head outputs in `fn(*args, **kwargs)`, as `(examples, positions, heads, dim)`.
+
+    >>> def model(x):
+    ...     heads = jax.nn.dot_product_attention(x, x, x)
+    ...     return heads.reshape(3, 5, 8) @ jnp.eye(8)
+    >>> [heads.shape for heads in record_heads(model, jnp.ones((3, 5, 2, 4)))]
+    [(3, 5, 2, 4)]
+    """
+    arrays, arguments = split((args, kwargs))
+    traced = analyse(fn, arrays, arguments)
+    for place in traced.places:
+        if not place.view.clear:
+            raise unclear(place, "record its heads")
+    recorded: dict[int, jax.Array] = {}
+
+    def record(place: Place, x: jax.Array, moment: Moment) -> jax.Array:
+        row, heads = place.row(moment.steps), place.view.read(x)
+        recorded[row] = jnp.where(moment.taken, heads, recorded[row]) if row in recorded else heads
+        return x
+
+    evaluate(traced.jaxpr, arrays, traced.places, record, unroll=True)
+    return tuple(recorded[row] for row in range(len(traced.layout)))
+
+
+def unclear(place: Place, wish: str) -> ValueError:
+    """The error for something that needs to know which token is which."""
+    if place.repeats:
+        return ValueError(
+            f"a loop runs the attention at {place.source} several times with the same weights, "
+            f"so cannot {wish}. Use `vmap` for a loop over examples, or a Python loop to make each pass "
+            "a layer."
+        )
+    return ValueError(
+        f"cannot tell examples from positions in the attention at {place.source}, so cannot {wish}. "
+        f"That happens when keys are shared across the batch, or tokens have several axes. {HOW_TO_MARK}"
+    )
+
+
+def _gates_by_layer(gates: Any, layout: Layout) -> list[jax.Array]:
+    """Each layer's gates as `(examples or 1, positions or 1, heads, 1)`, to match its head outputs."""
+    counts = [len(layer.heads) for layer in layout.layers]
+    if isinstance(gates, list | tuple):
+        if len(gates) != len(layout):
+            raise ValueError(f"got gates for {len(gates)} layers, but the function has {len(layout)}")
+        rows = [jnp.asarray(row) for row in gates]
+    else:
+        gates = jnp.asarray(gates)
+        if gates.shape[:2] != layout.shape or gates.ndim > 4:
+            raise ValueError(
+                f"gates must have shape (layers, heads) = {layout.shape}, then optionally (positions,) or "
+                f"(examples, positions), not {gates.shape}"
+            )
+        rows = [row[:count] for row, count in zip(jnp.unstack(gates), counts)]
+    for row, count, layer in zip(rows, counts, layout.layers):
+        if row.shape[:1] != (count,) or row.ndim > 3:
+            raise ValueError(
+                f"the gates of layer {layer.name} must have shape ({count},), ({count}, positions) or "
+                f"({count}, examples, positions), not {row.shape}"
+            )
+    return [_with_rank_four(jnp.moveaxis(row, 0, -1)[..., None]) for row in rows]
+
+
+def _references_by_layer(reference: Sequence[Any], layout: Layout) -> list[jax.Array]:
+    if len(reference) != len(layout):
+        raise ValueError(f"got a reference for {len(reference)} layers, but the function has {len(layout)}")
+    return [_with_rank_four(jnp.asarray(each)) for each in reference]
+
+
+def _with_rank_four(x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(x, range(4 - x.ndim))
+
+
+def _table(place: Place, by_layer: Sequence[jax.Array], what: str) -> jax.Array:
+    """The arrays of a place's layers, with a leading axis for each scan around it."""
+    arrays, shape = [by_layer[row] for row in place.rows.flat], place.view.shape
+    for row, array in zip(place.rows.flat, arrays):
+        if array.shape[:2] != (1, 1) and not place.view.clear:
+            raise unclear(place, f"use {what} with an example or position axis")
+        if array.ndim > 4 or any(size not in (1, full) for size, full in zip(array.shape, shape)):
+            given = f"shape {array.shape}"
+            if what == "gates":
+                given = f"{array.shape[0]} examples and {array.shape[1]} positions"
+            raise ValueError(
+                f"got {what} of {given} for row {row} ({place.source}), whose head outputs are "
+                f"(examples, positions, heads, dim) = {shape}; each axis must match or be 1"
+            )
+    common = np.broadcast_shapes(*(array.shape for array in arrays))
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.stack([jnp.broadcast_to(array, common) for array in arrays]).reshape(place.rows.shape + common)

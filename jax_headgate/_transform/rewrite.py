@@ -1,0 +1,182 @@
+"""Evaluate a jaxpr with a change at each place, rebuilding only the containers that hold one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from .._pytrees import Array
+from . import versions
+from .graph import Path
+from .marker import MARK
+from .places import Place
+
+
+@dataclass(frozen=True)
+class Moment:
+    """When a place is being run."""
+
+    steps: tuple[Any, ...] = ()
+    """The iteration of each scan around it: Python integers if unrolled."""
+    taken: Any = None
+    """If unrolled inside a `cond`, whether this branch is the one that counts."""
+
+
+Visit = Callable[[Place, jax.Array, Moment], jax.Array]
+
+
+def evaluate(
+    closed: ClosedJaxpr, args: Sequence[Array], places: Sequence[Place], visit: Visit, unroll: bool
+) -> list[jax.Array]:
+    """Run a jaxpr, replacing the value of each place by what `visit` returns for it.
+
+    With `unroll`, every visit happens outside all containers: scans become straight lines, and a `cond`
+    runs every branch and selects.
+    """
+    for place in places:
+        if unroll and place.in_while:
+            raise ValueError(
+                f"the attention at {place.source} is in a `while_loop`, which cannot be unrolled to "
+                "record or sweep its heads. Use `lax.scan`, or call `gated(fn)` with each set of gates."
+            )
+    holders = {place.path[:n] for place in places for n in range(len(place.path) + 1)}
+    by_name = {(place.path, place.var): place for place in places}
+    return _Evaluator(by_name, holders, visit, unroll).run(closed, args, (), Moment())
+
+
+def last_uses(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[Any]]:
+    """For each equation, the variables that nothing reads after it."""
+    seen = {var for var in results if not isinstance(var, Literal)}
+    ends = []
+    for eqn in reversed(eqns):
+        ends.append(list({var for var in eqn.invars if not isinstance(var, Literal)} - seen))
+        seen.update(ends[-1])
+    return ends[::-1]
+
+
+def read(env: Mapping[Any, Any], variables: Sequence[Any]) -> list[jax.Array]:
+    return [var.val if isinstance(var, Literal) else env[var] for var in variables]
+
+
+@dataclass(frozen=True)
+class _Evaluator:
+    places: Mapping[tuple[Path, Var], Place]
+    holders: set[Path]
+    visit: Visit
+    unroll: bool
+
+    def run(self, closed: ClosedJaxpr, args: Sequence[Array], path: Path, moment: Moment) -> list[jax.Array]:
+        jaxpr, consts = versions.opened(closed)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        for index, (eqn, dead) in enumerate(zip(jaxpr.eqns, last_uses(jaxpr.eqns, jaxpr.outvars))):
+            results = self.equation(eqn, read(env, eqn.invars), path, index, moment)
+            for var, value in zip(eqn.outvars, results, strict=True):
+                if place := self.places.get((path, var)):
+                    with eqn.ctx.manager:
+                        value = self.visit(place, value, moment)
+                env[var] = value
+            for var in dead:
+                del env[var]
+        return read(env, jaxpr.outvars)
+
+    def equation(self, eqn: JaxprEqn, args: list[jax.Array], path: Path, index: int, moment: Moment) -> Sequence[Any]:
+        name, params, bodies = eqn.primitive.name, eqn.params, list(versions.bodies(eqn))
+
+        def inside(body: Any, number: int = 0) -> Callable[..., list[jax.Array]]:
+            return lambda values, now=moment: self.run(body, values, (*path, (index, number)), now)
+
+        holds = any((*path, (index, number)) in self.holders for number in range(len(bodies)))
+        if name == MARK:
+            return args
+        # Unrolling opens every call, since a jitted body keeps the weights that it closes over to itself.
+        if (holds or self.unroll) and name in versions.CALLS:
+            return inside(bodies[0])(args)
+        if self.unroll and name == versions.REMAT:
+            return inside(bodies[0])(args)
+        if not holds:
+            return versions.bind(eqn, args)
+        with eqn.ctx.manager:
+            if name == "scan":
+                return (_unrolled_scan if self.unroll else _scan)(eqn, inside(params["jaxpr"]), args, moment)
+            if name == "cond":
+                branches = [inside(body, number) for number, body in enumerate(params["branches"])]
+                if self.unroll:
+                    return _every_branch(eqn, branches, args, moment)
+                return lax.switch(args[0], branches, args[1:])
+            if name == "while":
+                n_test, n_consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+                return lax.while_loop(
+                    lambda carry: inside(params["cond_jaxpr"], 1)([*args[:n_test], *carry])[0],
+                    lambda carry: inside(params["body_jaxpr"])([*args[n_test:n_consts], *carry]),
+                    args[n_consts:],
+                )
+            prevent_cse = params["prevent_cse"]
+            prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+            return jax.checkpoint(inside(bodies[0]), prevent_cse=prevent_cse, policy=params["policy"])(args)
+
+
+def _operands(eqn: JaxprEqn, args: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+    n_consts, n_carry = versions.scan_split(eqn)
+    return args[:n_consts], args[n_consts : n_consts + n_carry], args[n_consts + n_carry :]
+
+
+def _scan(
+    eqn: JaxprEqn, body: Callable[..., list[jax.Array]], args: list[jax.Array], moment: Moment
+) -> list[jax.Array]:
+    consts, carry, xs = _operands(eqn, args)
+    length, reverse = eqn.params["length"], eqn.params["reverse"]
+
+    def step(carry: list[jax.Array], scanned: tuple[Any, list[jax.Array]]) -> tuple[list[jax.Array], list[jax.Array]]:
+        results = body([*consts, *carry, *scanned[1]], replace(moment, steps=(*moment.steps, scanned[0])))
+        return results[: len(carry)], results[len(carry) :]
+
+    steps = jnp.arange(length - 1, -1, -1) if reverse else jnp.arange(length)
+    carry, ys = lax.scan(step, carry, (steps, xs), reverse=reverse, unroll=eqn.params["unroll"])
+    return [*carry, *ys]
+
+
+def _unrolled_scan(
+    eqn: JaxprEqn, body: Callable[..., list[jax.Array]], args: list[jax.Array], moment: Moment
+) -> list[jax.Array]:
+    consts, carry, xs = _operands(eqn, args)
+    order = range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]
+    # An index that is a value, not a literal, leaves every iteration with the same equations.
+    indices = jnp.unstack(lax.iota(jnp.int32, len(order)))
+    ys = {}
+    for step, i in enumerate(order):
+        sliced = [_slice(x, indices[i]) for x in xs]
+        results = body([*consts, *carry, *sliced], replace(moment, steps=(*moment.steps, step)))
+        carry, ys[i] = results[: len(carry)], results[len(carry) :]
+    return [*carry, *(jnp.stack(each) for each in zip(*(ys[i] for i in sorted(ys))))]
+
+
+def _slice(x: Any, index: jax.Array) -> jax.Array:
+    # `dynamic_index_in_dim` is jitted, which would hide from `cut` that this is only a slice.
+    start: list[Any] = [index, *[np.int32(0)] * (np.ndim(x) - 1)]
+    return lax.squeeze(lax.dynamic_slice(x, start, (1, *np.shape(x)[1:]), allow_negative_indices=False), [0])
+
+
+def _every_branch(
+    eqn: JaxprEqn, branches: Sequence[Callable[..., list[jax.Array]]], args: list[jax.Array], moment: Moment
+) -> list[jax.Array]:
+    if eqn.effects:
+        raise ValueError(
+            "a `cond` holds both attention and a side effect, such as a print. Recording or sweeping runs "
+            "every branch, so move the effect out of it."
+        )
+    index, *operands = args
+    results = []
+    for number, branch in enumerate(branches):
+        taken = index == number
+        # A NaN in a branch that is not taken must not reach the gradient.
+        guarded = [
+            lax.select(taken, x, lax.stop_gradient(x)) if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact) else x
+            for x in operands
+        ]
+        results.append(branch(guarded, replace(moment, taken=taken if moment.taken is None else taken & moment.taken)))
+    return [lax.select_n(index, *each) for each in zip(*results)]

@@ -1,0 +1,238 @@
+"""A function's stages at each batch size, traced once each."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+
+from .._calls import run, with_gates
+from .._pytrees import Array, PyTree
+from .._stages import Call, Key, Site, Stage
+from . import versions
+from .cut import Cut, Gap, cut, straighten
+from .places import HeadView
+from .tracing import Skeleton, TracedFunction, analyse
+from .versions import identity
+
+NOWHERE = np.zeros((1, 1), np.int32)
+
+
+@dataclass(frozen=True)
+class SizedStages:
+    """The stages for one batch size."""
+
+    cut: Cut
+    views: tuple[HeadView, ...]
+    consts: tuple[Any, ...]
+    """For each constant, its index among `StagedFunction.consts`, or the array if only this size has it."""
+
+
+def plain_calls(sized: SizedStages, site: Callable[[Gap], Site] | None = None) -> list[Call]:
+    """A call for each step, since all that lies between two sites is one stage already.
+
+    `site` fills a gap. By default, it knows nothing of examples or positions.
+    """
+    site = site or (lambda gap: Site(gap.row, gap.heads, gap.result, None, NOWHERE))
+    return [(step if isinstance(step, Stage) else site(step),) for step in sized.cut.steps]
+
+
+@dataclass(eq=False)
+class StagedFunction:
+    fn: Callable[..., PyTree]
+    arguments: Skeleton
+    types: tuple[jax.core.ShapedArray, ...]
+    split_arrays: frozenset[int]
+    """The arrays that have a leading example axis. With none, the examples run as one batch."""
+    changed_arrays: frozenset[int]
+    """The arrays that differ in the counterfactual."""
+    mesh: Any = field(default_factory=jax.sharding.get_abstract_mesh)
+
+    def __post_init__(self) -> None:
+        self.multiple = math.lcm(*(_shards(self.types[i]) for i in self.split_arrays))
+        """Batch sizes are multiples of this, so that a sharded example axis still divides."""
+        self._traces: dict[int, TracedFunction] = {}
+        self._straight: dict[int, tuple[ClosedJaxpr, tuple[HeadView, ...]]] = {}
+        self._sized: dict[tuple[int, bool], SizedStages] = {}
+        if self.split_arrays:
+            self.n_examples = self.types[min(self.split_arrays)].shape[0]
+            self.first_size = min(self.n_examples, max(2, self.multiple))
+            self.traced = self._trace(self.first_size)
+        else:
+            self.traced = self._trace(None)
+            self.n_examples = self.first_size = self.traced.jaxpr.out_avals[0].shape[0]
+        self._traces[self.first_size] = self.traced
+        self.example_axes: tuple[int | None, ...] = (None,) * len(self.traced.places)
+        """For each place, the axis of `HeadView.sizes` that is known to count examples."""
+        self.consts = self._straightened(self.first_size)[0].consts
+
+    def settle(self, example_axes: Sequence[int | None]) -> None:
+        """Adopt the example axes that a trial run has shown."""
+        before = self.views(self.first_size)
+        self.example_axes = tuple(example_axes)
+        if self.views(self.first_size) != before:
+            self._straight.clear()
+            self._sized.clear()
+
+    def views(self, size: int) -> tuple[HeadView, ...]:
+        if size not in self._traces:
+            traced = self._trace(size)
+            if traced.layout != self.traced.layout or len(traced.places) != len(self.traced.places):
+                raise ValueError(f"the function has other heads for {size} examples; leave out `example_args`")
+            self._traces[size] = traced
+        views = []
+        for place, first, axis in zip(self._traces[size].places, self.traced.places, self.example_axes):
+            view = place.view
+            if axis is not None:
+                sizes = first.view.sizes
+                expected = (*sizes[:axis], *([size] if size > 1 else []), *sizes[axis + 1 :])
+                if view.sizes != expected:
+                    raise ValueError(
+                        f"the attention at {place.source} changes its layout with the number of examples; "
+                        "leave out `example_args`"
+                    )
+                view = view.with_examples(axis if size > 1 else None)
+            views.append(view)
+        return tuple(views)
+
+    def sized(self, size: int, lean: bool = True) -> SizedStages:
+        if (size, lean) not in self._sized:
+            straight, views = self._straightened(size)
+            with self._tracing():
+                pieces = cut(straight, self.split_arrays | self.changed_arrays, lean)
+            self._sized[size, lean] = SizedStages(pieces, views, self._matched(pieces.consts))
+        return self._sized[size, lean]
+
+    def given(
+        self, sized: SizedStages, arrays: Sequence[Array], consts: Sequence[Array], picked: np.ndarray
+    ) -> dict[Key, PyTree]:
+        """The values that a pass over the examples `picked` starts from."""
+        values = [self.pick(i, array, picked) for i, array in enumerate(arrays)]
+        values += [consts[const] if isinstance(const, int) else const for const in sized.consts]
+        return dict(enumerate(values))
+
+    def pick(self, number: int, array: Any, picked: np.ndarray) -> Any:
+        if number not in self.split_arrays or np.array_equal(picked, np.arange(self.n_examples)):
+            return array
+        sharding = jax.typeof(array).sharding
+        if not sharding.mesh.explicit_axes:
+            return array[picked]
+        return array.at[picked].get(out_sharding=sharding if isinstance(array, jax.core.Tracer) else array.sharding)
+
+    def run(
+        self,
+        sized: SizedStages,
+        given: Mapping[Key, PyTree],
+        gates: Callable[[Gap], np.ndarray | None] = lambda _: None,
+    ) -> dict[Key, PyTree]:
+        """The output and the heads of one pass. `gates(gap)` is `(examples, positions, 1)` or `None`."""
+        gaps: dict[Key, Gap] = {gap.result: gap for gap in sized.cut.gaps}
+        calls = plain_calls(sized)
+        sites = [step for (step,) in calls if isinstance(step, Site)]
+        keep = {sized.cut.output, *(key for gap in gaps.values() for key in (gap.heads, gap.taken))}
+        return run(calls, with_gates(given, sites, lambda site: gates(gaps[site.result])), keep)
+
+    def as_text(self) -> str:
+        """What the function computes, in full: its lowered program, given `consts`, and where its heads are."""
+        jaxpr, consts = versions.opened(self.traced.jaxpr)
+        with self._tracing():
+            lowered = jax.jit(partial(jax.core.eval_jaxpr, jaxpr)).lower(consts, *self.traced.jaxpr.in_avals)
+        places = [(place.path, place.rows.tolist()) for place in self.traced.places]
+        return f"{lowered.as_text()} {places} {self.views(self.first_size)}"
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        # By default GPUs and TPUs multiply float32 in lower precision, which drowns small effects.
+        with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(self.mesh):
+            yield
+
+    def _straightened(self, size: int) -> tuple[ClosedJaxpr, tuple[HeadView, ...]]:
+        if size not in self._straight:
+            views = self.views(size)
+            with self._tracing():
+                self._straight[size] = straighten(self._traces[size], views), views
+        return self._straight[size]
+
+    def _trace(self, size: int | None) -> TracedFunction:
+        shapes = [
+            jax.ShapeDtypeStruct(
+                (size, *kind.shape[1:]) if i in self.split_arrays else kind.shape,
+                kind.dtype,
+                sharding=kind.sharding if kind.sharding.mesh.explicit_axes else None,
+                weak_type=kind.weak_type,
+            )
+            for i, kind in enumerate(self.types)
+        ]
+        try:
+            with self._tracing():
+                traced = analyse(self.fn, shapes, self.arguments)
+        except (TypeError, ValueError, IndexError) as error:
+            if size is not None and size != self.n_examples:
+                error.add_note(f"The function was traced for {size} of the {self.n_examples} examples. {_ALL}")
+            raise
+        _check_metric(traced, size)
+        return traced
+
+    def _matched(self, consts: Sequence[Array]) -> tuple[Any, ...]:
+        """Share closed-over weights between batch sizes. Masks and the like may belong to one size."""
+        known = {identity(const): i for i, const in enumerate(self.consts)}
+        if len(consts) == len(self.consts):
+            candidates = [[i] for i in range(len(consts))]
+        else:
+            candidates = [list(range(len(self.consts)))] * len(consts)
+        return tuple(
+            known[identity(const)] if identity(const) in known else self._twin(const, among)
+            for const, among in zip(consts, candidates)
+        )
+
+    def _twin(self, const: Any, among: Sequence[int]) -> Any:
+        alike = [i for i in among if jax.typeof(self.consts[i]) == jax.typeof(const)]
+        inexact = jnp.issubdtype(const.dtype, jnp.inexact)
+        with jax.ensure_compile_time_eval():
+            twin = next((i for i in alike if jnp.array_equal(self.consts[i], const, equal_nan=inexact)), None)
+        if alike and twin is None:
+            raise ValueError(
+                f"an array of shape {const.shape} that the function closes over has changed since the "
+                "experiment was made. Make a new experiment, or pass the array as an argument."
+            )
+        return const if twin is None else twin
+
+
+_ALL = (
+    "With `example_args`, it must work for any number of examples, and every array that has an example axis "
+    "must be among those arguments, not closed over."
+)
+
+
+def _shards(kind: jax.core.ShapedArray) -> int:
+    """Into how many parts the type says that the first axis is sharded."""
+    names: Collection[str] | str | None = kind.sharding.spec[0] if len(kind.sharding.spec) else None
+    names = [names] if isinstance(names, str) else names or []
+    return math.prod(kind.sharding.mesh.shape[name] for name in names)
+
+
+def _check_metric(traced: TracedFunction, size: int | None) -> None:
+    results, tree = traced.jaxpr.out_avals, traced.results.tree
+    if len(results) != 1 or not jax.tree_util.treedef_is_leaf(tree):
+        raise ValueError(f"the function must return one array, of a number for each example, not {tree}")
+    shape, dtype = results[0].shape, results[0].dtype
+    if len(shape) != 1 or not shape[0]:
+        raise ValueError(
+            f"the function must return one number for each example, with shape (examples,), not {shape}. "
+            "Reduce over everything else, and leave the mean over examples to the analysis."
+        )
+    if size is not None and shape[0] != size:
+        raise ValueError(f"the function returned {shape[0]} numbers for {size} examples. {_ALL}")
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise ValueError(f"the function must return real numbers, not {dtype}")
+    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+        raise ValueError(
+            f"the function returns {dtype}, which is too coarse to tell small effects apart. Compute the "
+            "metric in float32: cast the last hidden state or the logits, not the final number."
+        )

@@ -1,0 +1,102 @@
+"""A few trial runs that check what a jaxpr cannot show: which tokens belong to which example."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._pytrees import Array
+from .cut import Gap
+from .places import HeadView
+from .staged import StagedFunction
+from .versions import type_of
+
+
+def example_axes(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Array]) -> list[int | None]:
+    """For each place, the axis along which switching heads off changes only the matching results.
+
+    A batch axis of the right length proves nothing: the function may reorder its results, mix its examples,
+    or return a number for each position of one sequence.
+    """
+    size, places = staged.first_size, staged.traced.places
+    axes: list[int | None] = [None] * len(places)
+    if size == 1 or _are_traced([*arrays, *consts]):
+        return axes
+    sized = staged.sized(size)
+    given = staged.given(sized, arrays, consts, np.arange(size))
+
+    def results(members: Collection[int], axis: int, off: np.ndarray) -> np.ndarray:
+        def gates(gap: Gap) -> np.ndarray:
+            view = sized.views[gap.place]
+            return _token_gates(view, axis, off) if gap.place in members else _token_gates(view, None, off)
+
+        return np.asarray(staged.run(sized, given, gates)[sized.cut.output])
+
+    index = np.arange(size)
+    baseline = results((), 0, index < 0)
+    subsets = [index % 2 == 0, index % 2 == 1]
+    if size > 2:
+        subsets.append(np.random.default_rng(0).permutation(size) < size // 2)
+        subsets.append(index < size // 2)
+
+    def separates(members: Collection[int], axis: int) -> bool:
+        for off in subsets:
+            after = results(members, axis, off)
+            same = (after == baseline) | (np.isnan(after) & np.isnan(baseline))
+            with np.errstate(invalid="ignore"):
+                change = np.where(same, 0, np.nan_to_num(np.abs(after - baseline), nan=np.inf, posinf=np.inf))
+            # Not exactly zero, since a GPU may add in another order each time.
+            if change[~off].max() > 1e-4 * min(change[off].max(), 1e30):
+                return False
+        return True
+
+    alike = defaultdict(set)
+    for number, view in enumerate(sized.views):
+        alike[view].add(number)
+    for view, members in alike.items():
+        tokens = [axis for axis in (*view.groups[0], *view.groups[1]) if view.sizes[axis] == size]
+        if view.clear and tokens[:1] == list(view.groups[0]):
+            passed = [next((axis for axis in tokens if separates(members, axis)), None)]
+        else:
+            passed = [axis for axis in tokens if separates(members, axis)]
+        for number in members:
+            axes[number] = passed[0] if len(passed) == 1 else None
+    return axes
+
+
+def _token_gates(view: HeadView, axis: int | None, off: np.ndarray) -> np.ndarray:
+    tokens = (*view.groups[0], *view.groups[1])
+    gates = np.ones([view.sizes[each] for each in tokens], np.float32)
+    if axis is not None:
+        np.moveaxis(gates, tokens.index(axis), 0)[off] = 0
+    return gates.reshape(*view.shape[:2], 1)
+
+
+def check_examples_are_independent(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Array]) -> None:
+    """Batching must not change a result, as batch statistics or dropout would."""
+    size = staged.first_size
+    if size == 1 or _are_traced([*arrays, *consts]):
+        return
+    sized = staged.sized(size)
+    batches = np.arange(size), np.append(np.arange(1, size), staged.n_examples - 1)
+    one, other = (
+        np.asarray(staged.run(sized, staged.given(sized, arrays, consts, batch))[sized.cut.output]) for batch in batches
+    )
+    dtypes = [type_of(place.var).dtype for place in staged.traced.places]
+    coarse = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
+    scale = np.abs(one[np.isfinite(one)]).max(initial=0)
+    close = np.isclose(one[1:], other[:-1], rtol=0, atol=(2e-2 if coarse else 1e-4) * scale + 1e-6, equal_nan=True)
+    if not close.all():
+        i = int(np.argmin(close))
+        raise ValueError(
+            f"example {i + 1} gives {one[i + 1]:.6g} in one batch and {other[i]:.6g} in another, so "
+            "the examples cannot be split. Switch off dropout and batch statistics, or leave out "
+            "`example_args`."
+        )
+
+
+def _are_traced(arrays: Sequence[Array]) -> bool:
+    """Under `jit`, even what is computed from concrete arrays has no value yet."""
+    return any(isinstance(array, jax.core.Tracer) for array in (*arrays, jnp.zeros(()) + 0))

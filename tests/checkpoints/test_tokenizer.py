@@ -1,0 +1,62 @@
+"""Real tokenizers, with ids as `transformers` gives them."""
+
+import json
+
+import pytest
+
+from jax_headgate import read_prompts
+from jax_headgate._checkpoints.tokenizer import Tokenizer
+from jax_headgate._description import ModelDescription
+
+
+def samples(name, rows, **options):
+    try:
+        description = ModelDescription(name)
+    except ConnectionError as error:
+        pytest.skip(f"offline: {error}")
+    options = {"bos": False, "verbatim": False, **options}
+    return description.study(read_prompts(rows), "zero", "logprob", **options).samples
+
+
+@pytest.mark.hub
+def test_the_space_before_an_answer_can_be_written_three_ways():
+    rows = [{"prompt": p, "answer": a} for p, a in (("to", "Mary"), ("to", " Mary"), ("to ", "Mary"))]
+    assert {(s.prompt.tokens, s.answers) for s in samples("openai-community/gpt2", rows)} == {((1462,), ((5335,),))}
+    assert samples("openai-community/gpt2", rows, verbatim=True)[0].answers == ((24119,),)
+
+
+@pytest.mark.hub
+def test_an_answer_that_would_merge_with_its_prompt_is_kept_apart():
+    (sample,) = samples("openai-community/gpt2", [{"prompt": "in 19", "answer": "99"}], bos=True)
+    assert (sample.prompt.tokens, sample.answers) == ((50256, 259, 678), ((2079,),))
+
+
+@pytest.mark.hub
+def test_a_sentence_pair_from_a_checkpoint_with_only_a_vocabulary_file():
+    rows = [{"prompt": "Héllo", "pair": "Good.", "answer": "positive"}]
+    (sample,) = samples("distilbert/distilbert-base-uncased-finetuned-sst-2-english", rows)
+    assert (sample.prompt.tokens, sample.answers) == ((101, 7592, 102, 2204, 1012, 102), ((1,),))
+
+
+@pytest.mark.hub
+def test_sentence_pairs_get_segments():
+    (sample,) = samples("google-bert/bert-base-uncased", [{"prompt": "a", "pair": "[MASK]", "answer": "Good"}])
+    assert (sample.prompt.segments, sample.asked_at, sample.answers) == ((0, 0, 0, 1, 1), 3, ((2204,),))
+
+
+def test_saved_truncation_is_ignored_and_word_start_markers_are_not_invented(tmp_path):
+    vocabulary = ["<unk>", "▁", "1", "7", "3", "\n", "▁1", "▁17", "▁173", "▁3"]
+    marker = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
+    merges = [["▁", "1"], ["▁1", "7"], ["▁17", "3"], ["▁", "3"]]
+    description = {
+        "version": "1.0",
+        "added_tokens": [],
+        "truncation": {"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0},
+        "pre_tokenizer": marker,
+        "decoder": marker,
+        "model": {"type": "BPE", "vocab": {w: i for i, w in enumerate(vocabulary)}, "merges": merges},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(description))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("17 3")[0] == (7, 9)
+    assert (tokenizer.continuation("17", " 3"), tokenizer.continuation("17", "3")) == ((9,), (4,))

@@ -1,0 +1,78 @@
+"""`resume=` repeats no finished work, and never lends one experiment's numbers to another."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import plain
+import pytest
+import tiny
+
+import jax_headgate as hg
+from jax_headgate._engine.placed import PlacedChain
+
+ROWS = tiny.rows("causal")
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The first site of each chunk that is launched. With `stop_at` set, Ctrl-C comes at that one."""
+
+    class Launched(list):
+        stop_at = None
+
+    starts, launch = Launched(), PlacedChain.launch
+
+    def counting(self, configs, chunk):
+        if chunk.start == starts.stop_at:
+            raise KeyboardInterrupt
+        starts.append(chunk.start)
+        return launch(self, configs, chunk)
+
+    monkeypatch.setattr(PlacedChain, "launch", counting)
+    return starts
+
+
+def test_an_interrupted_analysis_goes_on_without_repeating_work(checkpoint, tmp_path, launched):
+    def sweep():
+        launched.clear()
+        return hg.sweep(hg.load_model(checkpoint("gpt2")).experiment(ROWS, devices=1, resume=tmp_path / "new"))
+
+    launched.stop_at = 2
+    with pytest.raises(KeyboardInterrupt):
+        sweep()
+    launched.stop_at = None
+    np.testing.assert_allclose(sweep().per_example, plain.STORED["zero"], atol=5e-5)
+    # The second layer's chunk may have been in flight.
+    assert sorted(launched) in ([2], [1, 2])
+    np.testing.assert_allclose(sweep().per_example, plain.STORED["zero"], atol=5e-5)
+    assert not launched
+
+
+def test_other_prompts_weights_ablations_and_metrics_share_a_folder_but_no_work(tiny_model, tmp_path):
+    model = tiny_model()
+    doubled = jax.tree.map(lambda weight: np.asarray(weight) * 2, model)
+    variants = [
+        (model, ROWS, {}),
+        (model, ROWS[::-1], {}),
+        (doubled, ROWS, {}),
+        (model, ROWS, {"ablation": "mean"}),
+        (model, ROWS, {"metric": lambda logits, _: logits[4]}),
+        (model, ROWS, {"metric": lambda logits, _: logits[5]}),
+    ]
+    for each, rows, options in variants:
+        found, wanted = (hg.ablate(each.experiment(rows, resume=at, **options), "1.2") for at in (tmp_path, None))
+        np.testing.assert_array_equal(found.per_example, wanted.per_example)
+    assert len(list(tmp_path.iterdir())) == len(variants)
+
+
+def test_a_function_is_known_by_what_it_computes(tmp_path, launched):
+    def effect(scale=1.0, held=1.0, given=1.0):
+        weights = np.full(4, held, np.float32)
+        inner = jax.checkpoint(jax.jit(lambda x: x @ jnp.asarray(weights)))
+        x = np.full((2, 3, 4), given, np.float32)
+        launched.clear()
+        return hg.ablate(hg.Experiment(lambda x: scale * inner(hg.mark(x, 2)).sum(1), x, resume=tmp_path), "0.0").effect
+
+    assert (effect(), bool(launched)) == (-6, True)
+    assert (effect(), bool(launched)) == (-6, False)
+    assert (effect(scale=2.0), effect(held=3.0), effect(given=4.0)) == (-12, -18, -24)
