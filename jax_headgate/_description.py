@@ -19,8 +19,10 @@ from ._networks.families import describe
 from ._networks.network import Network
 from ._precision import Precision
 from ._prompts import Row
+from ._prompts.custom import CustomMetric, MetricFunction
+from ._prompts.rows import BadRows, Problems
 from ._prompts.samples import RowTokenizer, Sample
-from ._prompts.study import CustomMetric, Study, check_rows, check_samples, row_label
+from ._prompts.study import Study, check_rows, check_samples, row_label
 from ._references import WITH_COUNTERFACTUALS
 
 ModelName = str | os.PathLike[str]
@@ -35,7 +37,7 @@ class ModelDescription:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.checkpoint.folder)
+        return Tokenizer(self.checkpoint.folder, self.checkpoint.config)
 
     def load(self, dtype: DTypeLike = "float32", shard: bool | None = None, memory: int | None = None) -> Network:
         network = self._placeholders(dtype)
@@ -63,22 +65,56 @@ class ModelDescription:
         self._placeholders("float32")  # Only a checkpoint that loads is copied.
         write_pruned(self.checkpoint, partial(describe, stored=self.checkpoint.tensors), kept, folder, full_size)
 
-    def study(self, rows: Sequence[Row], ablation: str, metric: str | CustomMetric, bos: bool, verbatim: bool) -> Study:
-        """Tokenise rows for this model, and check that they can answer the question."""
+    def study(
+        self,
+        rows: Sequence[Row],
+        ablation: str,
+        metric: str | MetricFunction,
+        bos: bool,
+        verbatim: bool,
+        skipped: Problems | None = None,
+    ) -> Study:
+        """Tokenise rows for this model, and check that they can answer the question.
+
+        With `skipped`, the rows that have been left out so far, more may be left out instead of being refused.
+        """
+        fixed = CustomMetric(metric, self.outline.readout.weight.shape[0]) if callable(metric) else metric
+        left_out = list(skipped or ())
+        while True:
+            try:
+                return self._study(rows, ablation, fixed, bos, verbatim, left_out)
+            except BadRows as error:
+                bad = {number for number, _ in error.problems}
+                rows = [row for row in rows if row.number not in bad]
+                if skipped is None or not rows:
+                    raise
+                left_out += error.problems
+
+    def _study(
+        self,
+        rows: Sequence[Row],
+        ablation: str,
+        metric: str | CustomMetric,
+        bos: bool,
+        verbatim: bool,
+        skipped: Problems,
+    ) -> Study:
         check_rows(rows, ablation, metric)
         used = [replace(row, wrong_answers=()) for row in rows] if metric == "loss" else rows
         tokenize = RowTokenizer(self.outline, lambda: self.tokenizer, bos, verbatim)
         samples = tokenize(
             used, answers=metric in ("logprob", "accuracy", "loss"), counterfactuals=ablation in WITH_COUNTERFACTUALS
         )
-        settings = {
+        settings: dict[str, object] = {
             "model": self.checkpoint.name,
             "revision": self.checkpoint.revision,
             "ablation": ablation,
-            "metric": metric if isinstance(metric, str) else f"custom: {getattr(metric, '__name__', 'function')}",
+            "metric": metric if isinstance(metric, str) else f"custom: {metric.name}",
             "bos": bos,
             "verbatim": verbatim,
         }
+        if skipped:
+            settings["skipped_rows"] = [{"row": number, "cause": cause} for number, cause in sorted(set(skipped))]
         study = Study(
             task=self.outline.task,
             start_token=self.outline.start_token,
@@ -88,13 +124,15 @@ class ModelDescription:
             metric=metric,
             settings=settings,
             spell=self.spell,
+            row_numbers=tuple(row.number for row in rows),
+            skipped=skipped,
         )
         check_samples(study, rows)
         return study
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """The text of each token."""
-        return [self.tokenizer.decode((id_,)) for id_ in ids]
+        return list(map(self.tokenizer.spell, ids))
 
     def show(self, sample: Sample) -> str:
         """How a sample was tokenised."""

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 
 import jax
@@ -112,7 +113,7 @@ class Experiment:
         )
 
         def token_gates(site: Site) -> jax.Array:
-            return site_gates(site, full[site.layer, np.array(layout.layers[site.layer].heads)])
+            return site_gates(site, full[site.layer, np.array(layout.layers[site.layer].heads, int)])
 
         metric = jnp.zeros(n_examples, jnp.float32)
         for chain in self._source.chains(request):
@@ -125,6 +126,14 @@ class Experiment:
         return (
             f"Experiment({len(self.layout.names)} heads in {len(self.layout)} layers, "
             f"{len(self.examples)} examples, ablation={self._source.settings['ablation']!r})"
+        )
+
+    def __reduce__(self) -> tuple[Callable[[Source, Options], "Experiment"], tuple[Source, Options]]:
+        # Without the devices and their copies of the weights, which belong to this process.
+        devices = self._options.devices
+        return experiment_of, (
+            self._source,
+            replace(self._options, devices=None if isinstance(devices, tuple) else devices),
         )
 
     def tree_flatten(self) -> tuple[tuple[Source], Options]:

@@ -8,7 +8,19 @@ import numpy as np
 
 DEFAULT_STACK = "attn"
 
-HeadNames = str | Iterable[str]
+HeadNames = str | Iterable[str | tuple[str, float]]
+"""One text such as `"9.6,9.9"`, a list of names, or what `Scores.top` returns."""
+
+
+def split_names(names: HeadNames) -> list[str]:
+    """Each name on its own. A pair's, such as `9.6+9.9`, is two."""
+    split = []
+    for item in [names] if isinstance(names, str) else names:
+        name = item[0] if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], float) else item
+        if not isinstance(name, str):
+            raise ValueError(f"name a head with text such as '9.10', not {name!r}: as a number, 9.10 is 9.1")
+        split += name.replace(",", " ").replace("+", " ").split()
+    return split
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class Layout:
         """Where the named head is in an array of gates or effects."""
         if not isinstance(name, str):
             raise ValueError(f"name a head with text such as '9.10', not {name!r}: as a number, 9.10 is 9.1")
+        if "@" in name:
+            raise ValueError(f"{name!r} names a head at one position, which only ablate takes: leave out the @ part")
         parts = re.fullmatch(r"(?:(.+)\.)?([0-9]+)\.([0-9]+)", name.strip())
         if parts:
             stack, index, head = parts[1] or DEFAULT_STACK, int(parts[2]), int(parts[3])
@@ -85,9 +99,7 @@ class Layout:
 
     def indices(self, names: HeadNames) -> list[tuple[int, int]]:
         """`index` of each of several names, or of one text such as `"9.6,9.9"`, without repeats."""
-        if isinstance(names, str):
-            names = names.replace(",", " ").split()
-        return list(dict.fromkeys(self.index(name) for name in names))
+        return list(dict.fromkeys(map(self.index, split_names(names))))
 
     def gates(self, *, off: HeadNames | None = None, keep: HeadNames | None = None, scale: float = 0.0) -> np.ndarray:
         """`(layers, heads)` gates: `scale` for the heads in `off`, or for all but those in `keep`; else 1."""

@@ -1,7 +1,7 @@
 """`Model`: a pretrained checkpoint, ready to run."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -12,13 +12,15 @@ from ._checkpoints.pruned import check_destination
 from ._description import ModelDescription, ModelName
 from ._engine import Devices, Options
 from ._experiment import Experiment, experiment_of
+from ._files import locked
 from ._heads import Values
 from ._layout import HeadNames, Layout
 from ._networks.network import Network
 from ._packing.source import PromptSource
 from ._programs import compiled
-from ._prompts import Prompts, read_prompts
-from ._prompts.study import CustomMetric, Study
+from ._prompts import Prompts, Wanted, read_rows
+from ._prompts.custom import MetricFunction
+from ._prompts.study import Study
 from ._pytrees import node, static
 from ._references import WITH_MEANS
 
@@ -81,9 +83,14 @@ class Model:
         prompts: Prompts,
         *,
         ablation: str = "zero",
-        metric: str | CustomMetric = "logprob",
+        metric: str | MetricFunction = "logprob",
         bos: bool = False,
         verbatim: bool = False,
+        columns: Mapping[str, str | int] | None = None,
+        token_ids: bool = False,
+        prompt: str | None = None,
+        encoding: str | None = None,
+        skip_bad_rows: bool = False,
         memory: int | None = None,
         devices: int | Sequence[jax.Device] | None = None,
         progress: bool = False,
@@ -101,10 +108,14 @@ class Model:
                 example's `(vocabulary,)` logits after its prompt, and its index, to a number.
             bos: begin each prompt with the beginning-of-sequence token, if the tokenizer does not.
             verbatim: take the space between prompt and answer exactly as written.
+            columns, token_ids, prompt, encoding: as for `read_prompts`.
+            skip_bad_rows: leave out the rows that cannot be used. Results list them in a warning and in
+                `settings["skipped_rows"]`, and a metric's `index` still counts them.
             memory, devices, progress, resume: as for `Experiment`.
         """
         options = Options.checked(memory, devices, progress, resume)
-        study = self._description.study(read_prompts(prompts), ablation, metric, bos, verbatim)
+        rows, skipped = read_rows(prompts, Wanted.checked(columns, token_ids, prompt), encoding, skip_bad_rows)
+        study = self._description.study(rows, ablation, metric, bos, verbatim, skipped if skip_bad_rows else None)
         return experiment_on(self._network, study, options)
 
     def __repr__(self) -> str:
@@ -149,6 +160,8 @@ def prune(model: Model | ModelName, heads: HeadNames, folder: ModelName, *, full
     """
     description = model._description if isinstance(model, Model) else ModelDescription(model)
     folder = Path(folder).expanduser()
-    check_destination(description.checkpoint, folder)
-    description.save_without(heads, folder, full_size)
+    check_destination(description.checkpoint, folder, empty=False)
+    with locked(folder):
+        check_destination(description.checkpoint, folder)
+        description.save_without(heads, folder, full_size)
     return folder

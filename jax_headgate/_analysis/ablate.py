@@ -1,11 +1,13 @@
 """What if these heads go, or only these stay?"""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._engine import Dense, full_gates
 from .._experiment import Experiment, running
-from .._layout import HeadNames, Layout
+from .._layout import HeadNames, Layout, split_names
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Sets
 from . import sets
@@ -25,6 +27,8 @@ def ablate(
 ) -> Scores:
     """Ablate `heads` together, or all heads but `keep`, or try a stack of `gates`. `effect` is `(sets,)`.
 
+    A name such as `"3.8@4"` is a head at one of `experiment.positions`. The list from `Scores.top` serves as names.
+
     >>> hg.ablate(experiment, "0.1,2.3").labels
     ('without 0.1 2.3',)
 
@@ -38,8 +42,9 @@ def ablate(
     layout = experiment.layout
     settings: dict[str, object] = {}
     if gates is None:
-        off, kept = _spelled(layout, heads), _spelled(layout, keep)
-        gates = layout.gates(off=off, keep=kept, scale=scale)[None]
+        names, chosen = _select(layout, experiment.positions, heads if keep is None else keep)
+        off, kept = (names, None) if keep is None else (None, names)
+        gates = np.where(chosen if keep is None else ~chosen & layout.present[..., None], scale, 1)[None]
         settings = {"heads": off, "keep": kept, "scale": scale}
     elif scale:
         raise ValueError("scale applies to heads or keep; with gates, put the factor in the gates")
@@ -61,9 +66,19 @@ def ablate(
         )
 
 
-def _spelled(layout: Layout, names: HeadNames | None) -> list[str] | None:
-    """The names as the layout spells them, each once."""
-    return None if names is None else [layout.name(*head) for head in layout.indices(names)]
+def _select(layout: Layout, positions: Sequence[int], names: HeadNames | None) -> tuple[list[str], np.ndarray]:
+    """The names as the layout spells them, each once; and what they name, as `(layers, heads, positions or 1)`."""
+    parts = [name.partition("@") for name in split_names(names if names is not None else ())]
+    labels = [str(position) for position in positions]
+    chosen = np.zeros((*layout.shape, len(labels) if any(at for _, at, _ in parts) else 1), bool)
+    spelled = []
+    for name, at, position in parts:
+        head = layout.index(name)
+        if at and position not in labels:
+            raise ValueError(f"unknown position in '{name}@{position}': they run from {labels[0]} to {labels[-1]}")
+        chosen[head][labels.index(position) if at else slice(None)] = True
+        spelled.append(layout.name(*head) + at + position)
+    return list(dict.fromkeys(spelled)), chosen
 
 
 def _label(off: list[str] | None, kept: list[str] | None, scale: float) -> str:

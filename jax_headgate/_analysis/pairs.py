@@ -30,11 +30,16 @@ def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
     """
     chosen = sets.chosen(experiment.layout, heads, least=2)
     single = np.eye(len(chosen), dtype=bool)
-    off = (single[:, None] | single[None]).reshape(-1, len(chosen))
     with running(experiment) as runner:
-        found = sets.without(runner, chosen, off, label="pairs")
-        both = found.per_example.reshape(len(chosen), len(chosen), -1)
-        alone = both[single]
-        interaction = np.where(single[..., None], both, both - (alone[:, None] + alone[None]))
+        effects = np.zeros((len(chosen), len(chosen), len(runner.examples)), np.float32)
+        for some in sets.in_slices(np.transpose(np.triu_indices(len(chosen))), runner.layout.present.size):
+            first, second = some.T
+            found = sets.without(runner, chosen, single[first] | single[second], label="pairs")
+            effects[first, second] = effects[second, first] = found.per_example
+        # In place, since for many heads this array is the largest that there is.
+        alone = effects[single]
+        for row, own in zip(effects, alone):
+            row -= own + alone
+        effects[single] = alone
         labels = [runner.layout.name(*head) for head in chosen]
-        return summarise(runner, _PAIRS, Pairs, found.baseline, interaction, labels=labels)
+        return summarise(runner, _PAIRS, Pairs, found.baseline, effects, labels=labels)

@@ -1,5 +1,6 @@
 """What the analyses of sets of heads share."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from .._layout import HeadNames, Layout
 from .results import standard_error
 
 Head = tuple[int, int]
+
+_GATES_AT_ONCE = 2**22
 
 
 def chosen(layout: Layout, heads: HeadNames | None, least: int) -> list[Head]:
@@ -29,11 +32,18 @@ def without(
 ) -> Effects:
     """The effect of each row of `off`, `(sets, len(heads))`, which marks the heads to ablate together."""
     distinct, inverse = np.unique(off, axis=0, return_inverse=True)
-    gates = np.ones((len(distinct), *runner.layout.shape, 1, 1), np.float32)
     rows, columns = np.asarray(heads).T
-    gates[:, rows, columns, 0, 0] = ~distinct
-    found = runner.evaluate(Dense(gates), examples, label)
-    return Effects(found.baseline, found.per_example[inverse.ravel()])
+    parts = []
+    for some in in_slices(distinct, math.prod(runner.layout.shape)):
+        gates = np.ones((len(some), *runner.layout.shape, 1, 1), np.float32)
+        gates[:, rows, columns, 0, 0] = ~some
+        parts.append(runner.evaluate(Dense(gates), examples, label))
+    return Effects(parts[0].baseline, np.concatenate([part.per_example for part in parts])[inverse.ravel()])
+
+
+def in_slices(sets: np.ndarray, n_gates: int) -> list[np.ndarray]:
+    """So many sets at a time that their gates stay small. For all pairs of 1,024 heads, they would take 2 GiB."""
+    return np.array_split(sets, max(1, math.ceil(len(sets) * n_gates / _GATES_AT_ONCE)))
 
 
 def check_contrast(baseline: np.ndarray, none: np.ndarray) -> None:

@@ -1,7 +1,9 @@
 """A checkpoint's `config.json`. A setting that could change the model is either read or refused."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 Setting = Any
@@ -16,8 +18,18 @@ _STRUCTURAL = re.compile(
     r"rope|rotary|att(n|ention)|norm|window|cap|alibi|expert|moe|quant|scal|bias|head|layer|position|residual"
     r"|activation|clip|multipl|is_decoder|causal|auto_map"
 )
-_HARMLESS = re.compile(r"drop|^_|^output_|^summary_|implementation")
+_HARMLESS = re.compile(r"drop|^_|^output_|^summary_|^pooler_|implementation")
 _REQUIRED = object()
+
+
+def read_json(path: Path) -> dict[str, Setting]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
 
 
 class Config:

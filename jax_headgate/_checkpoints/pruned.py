@@ -3,15 +3,16 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from .._files import STAGING, staged
+from .._files import OWN_NAMES, staged
 from .._pytrees import PyTree
-from .checkpoint import INDEX, TOKENIZER_FILES, WEIGHTS, Checkpoint
-from .config import PRUNING_FORMAT, PRUNING_KEY, Setting
+from .checkpoint import INDEX, TOKENIZER_FILES, WEIGHTS, WEIGHTS_SETTING, Checkpoint
+from .config import PRUNING_FORMAT, PRUNING_KEY, Setting, read_json
 from .tensors import HeadAxis, Tensor
 
 # Files that are not ours, but that `transformers` expects beside a checkpoint.
@@ -21,14 +22,16 @@ _COPIED = (*TOKENIZER_FILES, "generation_config.json", "spiece.model", "tokenize
 def check_destination(checkpoint: Checkpoint, folder: Path, empty: bool = True) -> None:
     if folder.exists() and folder.samefile(checkpoint.folder):
         raise ValueError(f"{folder} is the source checkpoint, which is never overwritten: choose another folder")
-    if empty and folder.exists() and any(path.name != STAGING for path in folder.iterdir()):
+    if empty and folder.exists() and any(path.name not in OWN_NAMES for path in folder.iterdir()):
         raise FileExistsError(f"{folder} is not empty: choose another folder")
 
 
 def model_files(folder: Path) -> list[Path]:
     """What `write_pruned` would replace."""
-    patterns = "config.json", INDEX, "model*.safetensors", *_COPIED
-    return [path for pattern in patterns for path in folder.glob(pattern)]
+    names = {"config.json", WEIGHTS, INDEX, *_COPIED}
+    with suppress(OSError, ValueError):
+        names.update(read_json(folder / INDEX).get("weight_map", {}).values())
+    return [path for path in sorted(folder.glob("*")) if path.name in names]
 
 
 def write_pruned(
@@ -41,6 +44,9 @@ def write_pruned(
     """Write the checkpoint with only the heads `kept` in each layer. `describe` gives a config's `Tensor`s."""
     config = {**checkpoint.config, PRUNING_KEY: {"format_version": PRUNING_FORMAT, "heads": kept}}
     before, after = _with_heads(describe(checkpoint.config)), _with_heads(describe(config))
+    # The copy's weights have the usual names, whatever the original's were.
+    config.pop(WEIGHTS_SETTING, None)
+    names = [file.name for file in checkpoint.files] if len(checkpoint.files) > 1 else [WEIGHTS]
     if full_size:
         config[PRUNING_KEY] = {"format_version": PRUNING_FORMAT, "heads": {}, "not_zeroed": kept}
 
@@ -55,7 +61,7 @@ def write_pruned(
                 yield stored.name, np.asarray(array, order="C")
 
     with staged(folder, replacing=[path.name for path in model_files(folder)], last="config.json") as staging:
-        _write_weights({file.name: tensors(file) for file in checkpoint.files}, staging)
+        _write_weights({name: tensors(file) for name, file in zip(names, checkpoint.files)}, staging)
         for name in _COPIED:
             if (checkpoint.folder / name).is_file():
                 shutil.copyfile(checkpoint.folder / name, staging / name)

@@ -1,32 +1,33 @@
 """A checkpoint's tokenizer, the same under `tokenizers` 0.2x and 1.0."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from .config import Setting
+from .recipes import TokenizerFiles
 
 Ids = tuple[int, ...]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Mapping[str, Setting]) -> None:
+        """`config` is the model's."""
         import tokenizers
 
+        self._arguments = folder, config
         try:
-            settings = folder / "tokenizer_config.json"
-            self._settings = json.loads(settings.read_bytes()) if settings.is_file() else {}
-            if (folder / "tokenizer.json").is_file():
-                description = json.loads((folder / "tokenizer.json").read_bytes())
-            elif (folder / "vocab.txt").is_file():
-                description = _word_pieces(folder / "vocab.txt", self._settings)
-            else:
-                raise FileNotFoundError("it has no tokenizer.json or vocab.txt")
-            # A saved tokenizer may remember how it last padded, or cut long text.
-            tokenizer: Any = tokenizers.Tokenizer.from_str(
-                json.dumps({**description, "padding": None, "truncation": None})
-            )
+            files = TokenizerFiles(folder, config)
+            tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(files.description()))
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            # The library numbers added tokens by itself, and the model knows them by the numbers that were saved.
+            for content, token in files.added.items():
+                if self._tokenizer.token_to_id(content) != token["id"]:
+                    raise ValueError(f"the added token {content!r} cannot have the id {token['id']} that it lists")
         except Exception as error:  # `tokenizers` raises plain exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from None
+        self._settings = files.settings
         self._pairs_as_tuple = self._tokenizer is not tokenizer
         self.unknown: int | None = self.special("unk_token", "[UNK]", "<unk>")
 
@@ -49,6 +50,14 @@ class Tokenizer:
     def decode(self, ids: Ids) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
+    def spell(self, id_: int) -> str:
+        """One token's text. Decoding would drop a word-start marker, and show a lone one as nothing."""
+        piece = self._tokenizer.id_to_token(id_) or ""
+        return piece if "▁" in piece else self.decode((id_,))
+
+    def __reduce__(self) -> tuple[type, tuple[Path, Mapping[str, Setting]]]:
+        return Tokenizer, self._arguments
+
     def continuation(self, prompt: str, answer: str) -> Ids:
         """The answer's tokens after the prompt's own."""
         before, both = self.bare(prompt), self.bare(prompt + answer)
@@ -61,35 +70,3 @@ class Tokenizer:
             if self.decode(before + ids) == self.decode(both):
                 return ids
         raise ValueError(f"{answer!r} cannot be tokenised apart from its prompt: end the prompt at a token's end")
-
-
-def _word_pieces(vocabulary: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """What `tokenizer.json` would hold, for a BERT checkpoint that has only `vocab.txt`."""
-    ids = {word: i for i, word in enumerate(vocabulary.read_text("utf-8").removesuffix("\n").split("\n"))}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
-    specials = [word for word in ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]") if word in ids]
-    return {
-        "version": "1.0",
-        "added_tokens": [{"id": ids[word], "content": word, **flags} for word in specials],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-            "strip_accents": settings.get("strip_accents"),
-            "lowercase": settings.get("do_lower_case", True),
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "BertProcessing",
-            "sep": ["[SEP]", ids["[SEP]"]],
-            "cls": ["[CLS]", ids["[CLS]"]],
-        },
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-            "vocab": ids,
-        },
-    }

@@ -3,7 +3,7 @@
 import json
 import re
 
-_FLAGS = "bos|columns|devices|dtype|memory|metric|overwrite|revision|shard|steps|token_ids|verbatim"
+_FLAGS = "bos|columns|devices|dtype|encoding|memory|metric|overwrite|prompt|revision|shard|steps|token_ids|verbatim"
 
 
 def with_flags(message: str) -> str:

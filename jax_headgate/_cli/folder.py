@@ -2,27 +2,34 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from .._engine.journal import journal_path
+import jax
+
+from .._engine.journal import journal_path, journals, remove_journal
+from .._files import locked
 from .._report import RUN_FILES
 
 
-def check_folder(folder: Path, request: str, overwrite: bool, replaced: Sequence[Path] = ()) -> None:
-    """Refuse a folder with another run's results or progress. `request` names this run.
+@contextmanager
+def claimed(folder: Path, request: str, overwrite: bool, replaced: Sequence[Path] = ()) -> Iterator[None]:
+    """Hold the folder for the run named `request`, unless another run has its results or progress there.
 
     `replaced` lists existing files, besides a run's own, that the command would replace.
     """
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, not a folder")
-    progress = {path.name.split("-")[1] for path in folder.glob("progress-*-*.sqlite")}
-    files = [path.name for path in (*map(folder.joinpath, RUN_FILES), *replaced) if path.exists()]
-    # A kill during the last writes leaves files but no run.json.
-    mine = _finished(folder) == request if "run.json" in files else request in progress
-    if not overwrite and (progress - {request} or (files and not mine)):
-        held = f"a different run, or other files ({', '.join(files)})" if files else "a different, unfinished run"
-        raise FileExistsError(f"{folder} holds {held}: choose another --out, or pass --overwrite")
+    # The processes of one run share the folder, and the first holds it for all.
+    with locked(folder) if jax.process_index() == 0 else nullcontext():
+        unfinished = set(journals(folder).values())
+        files = [path.name for path in (*map(folder.joinpath, RUN_FILES), *replaced) if path.exists()]
+        # A kill during the last writes leaves files but no run.json.
+        mine = _finished(folder) == request if "run.json" in files else request in unfinished
+        if not overwrite and (unfinished - {request} or (files and not mine)):
+            held = f"a different run, or other files ({', '.join(files)})" if files else "a different, unfinished run"
+            raise FileExistsError(f"{folder} holds {held}: choose another --out, or pass --overwrite")
+        yield
 
 
 def _finished(folder: Path) -> str | None:
@@ -34,9 +41,8 @@ def _finished(folder: Path) -> str | None:
 @contextmanager
 def keeping_progress(folder: Path, request: str) -> Iterator[None]:
     """Around a run that keeps its progress in `folder`. That is removed when the block ends well."""
-    path = journal_path(folder, request)
-    new_folder, resumed = not folder.exists(), path.exists()
-    folder.mkdir(parents=True, exist_ok=True)
+    own = journal_path(folder, request)
+    resumed = own.exists()
     if resumed:
         print(f"going on from the progress in {folder}")
     try:
@@ -44,10 +50,9 @@ def keeping_progress(folder: Path, request: str) -> Iterator[None]:
     except (ValueError, MemoryError):
         # A refused request must not claim the folder against the corrected one.
         if not resumed:
-            path.unlink(missing_ok=True)
-            if new_folder and not any(folder.iterdir()):
-                folder.rmdir()
+            remove_journal(own)
         raise
-    for done in folder.glob("progress-*-*.sqlite*"):
-        if done == path or request not in done.name:
-            done.unlink(missing_ok=True)
+    # The other processes of this run remove their own.
+    for path, name in journals(folder).items():
+        if path == own or name != request:
+            remove_journal(path)

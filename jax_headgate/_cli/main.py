@@ -9,13 +9,14 @@ import shlex
 import sqlite3
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import jax
 
+from .._interrupts import insistent_interrupts
 from .._version import __version__
 from . import ablate, circuit, heads, pairs, prune, rank, shapley, sweep
+from .cache import use_compile_cache
 from .flags import with_flags
 
 _COMMANDS = sweep, ablate, rank, pairs, shapley, circuit, prune, heads
@@ -61,14 +62,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.command = shlex.join(["headgate", *argv])
     try:
         _set_up()
-        args.run(args)
+        with insistent_interrupts():
+            args.run(args)
     except KeyboardInterrupt:
         print("headgate: interrupted; the same command goes on from here", file=sys.stderr)
         return 130
     except sqlite3.Error as error:
-        return _fail(
-            f"cannot record progress in the output folder ({error}): is its disk full, or another run using it?"
-        )
+        return _fail(f"cannot record progress in the output folder ({error}): is its disk full?")
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -93,8 +93,4 @@ def _set_up() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jax_headgate"))
-    # Stages compile in well under JAX's default threshold of a second.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    use_compile_cache()

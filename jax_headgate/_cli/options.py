@@ -19,7 +19,9 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
     else:
         parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     bundled = " (default: 32 indirect-object prompts)" * defaults
-    parser.add_argument("prompts", metavar="PROMPTS", nargs="?", help=f"a CSV, TSV, JSON or JSON Lines file{bundled}")
+    parser.add_argument(
+        "prompts", metavar="PROMPTS", nargs="?", help=f"a CSV, TSV, JSON, Parquet, .xlsx or .txt file{bundled}"
+    )
 
     add = parser.add_argument_group("experiment").add_argument
     add("--ablate", choices=ABLATIONS, default="zero", help="what stands in for a head (default: zero)")
@@ -35,9 +37,12 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
         "--columns",
         type=_columns,
         metavar="OURS=YOURS,...",
-        help="where a column is, such as prompt=text,answer=label",
+        help="where a column is, such as prompt=text,answer=label; with no header, prompt=1,answer=2",
     )
     add("--token-ids", action="store_true", help="use correct_idx and incorrect_idx as this model's token ids")
+    add("--prompt", metavar="PATTERN", help='build each prompt from columns, as "{premise} So {hypothesis}?" does')
+    add("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp1252")
+    add("--skip-bad-rows", action="store_true", help="leave out the rows that cannot be used, and list them")
 
     add = parser.add_argument_group("output").add_argument
     add(

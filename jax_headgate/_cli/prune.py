@@ -7,8 +7,8 @@ from .._analysis.pruning import least_important
 from .._checkpoints.pruned import check_destination, model_files
 from .._description import ModelDescription
 from .._layout import HeadNames
-from .._report import RUN_FILES
-from .folder import check_folder
+from .._report import stored_files
+from .folder import claimed
 from .job import Job
 from .options import add_common, add_holdout, positive
 
@@ -54,8 +54,8 @@ def run(args: argparse.Namespace) -> None:
             model_files(folder),
         )
     else:
-        check_folder(folder, "", args.overwrite, model_files(folder))
-        save(args.heads)
-        # A report on the model that was here would now mislead.
-        for name in RUN_FILES:
-            (folder / name).unlink(missing_ok=True)
+        with claimed(folder, "", args.overwrite, model_files(folder)):
+            save(args.heads)
+            # A report on the model that was here would now mislead.
+            for name in stored_files(folder):
+                (folder / name).unlink(missing_ok=True)

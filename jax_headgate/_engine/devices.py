@@ -104,15 +104,15 @@ class Devices:
     def require(self, chains: Sequence[Chain], gradient: bool = False) -> None:
         """Refuse, before it starts, work that cannot fit."""
         for chain in chains:
-            need = chain.gradient_bytes if gradient else chain.least_bytes
-            if need > self.memory:
-                remedy = (
-                    "shorten the prompts" if len(chain.examples) == 1 else "split the examples with `example_args=`"
-                )
-                raise MemoryError(
-                    f"the smallest batch needs {show_bytes(need)}, but the budget leaves {show_bytes(self.memory)} "
-                    f"beside the weights: raise `memory=`, or {remedy}"
-                )
+            self.require_bytes(chain.gradient_bytes if gradient else chain.least_bytes, len(chain.examples))
+
+    def require_bytes(self, need: int, n_examples: int = 1) -> None:
+        if need > self.memory:
+            remedy = "shorten the prompts" if n_examples == 1 else "split the examples with `example_args=`"
+            raise MemoryError(
+                f"the smallest batch needs {show_bytes(need)}, but the budget leaves {show_bytes(self.memory)} "
+                f"beside the weights: raise `memory=`, or {remedy}"
+            )
 
 
 def _groups(leaves: Iterable[Array], wanted: int | tuple[jax.Device, ...] | None) -> list[tuple[jax.Device, ...]]:

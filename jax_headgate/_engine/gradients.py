@@ -103,6 +103,8 @@ class Gradients:
 
         slopes = np.zeros((*gates.shape, self._n_examples if self.by_example else 1), np.float32)
         for site, to_gates in found:
+            if not to_gates.size:
+                continue  # Pruning has left the layer no heads.
             to_gates = np.asarray(to_gates).reshape(-1, to_gates.shape[-1])
             owners = site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
             np.add.at(slopes[site.layer], (np.array(placed.head_numbers(site))[None], owners[:, None]), to_gates)

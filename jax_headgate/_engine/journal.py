@@ -1,8 +1,10 @@
 """Finished pieces of work, kept on disk so that an interrupted run can go on."""
 
 import io
+import re
 import sqlite3
 import threading
+import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -13,6 +15,19 @@ import numpy as np
 def journal_path(folder: Path, run_name: str) -> Path:
     """Each process keeps its own."""
     return folder / f"progress-{run_name}-{jax.process_index()}.sqlite"
+
+
+def journals(folder: Path) -> dict[Path, str]:
+    """Those in a folder, each with the name of its run."""
+    names = {
+        path: re.fullmatch(r"progress-([0-9a-f]{12})-[0-9]+\.sqlite", path.name) for path in folder.glob("progress-*")
+    }
+    return {path: name[1] for path, name in names.items() if name}
+
+
+def remove_journal(path: Path) -> None:
+    for ending in ("", "-wal", "-shm", "-journal"):
+        path.with_name(path.name + ending).unlink(missing_ok=True)
 
 
 class Journal:
@@ -31,7 +46,10 @@ class Journal:
             return None
         with self._lock:
             row = self._database.execute("select arrays from done where key = ?", (key,)).fetchone()
-        return None if row is None else list(np.load(io.BytesIO(row[0])).values())
+        try:
+            return None if row is None else list(np.load(io.BytesIO(row[0])).values())
+        except (zipfile.BadZipFile, ValueError, EOFError, OSError):
+            return None  # The archive's checksum shows damage that SQLite cannot see. The piece is done again.
 
     def put(self, key: bytes, arrays: Sequence[np.ndarray]) -> None:
         if self._database is None:
@@ -55,12 +73,29 @@ class Journal:
 
 
 def _open(path: Path) -> sqlite3.Connection:
+    """A damaged file is replaced by an empty one: it holds nothing that cannot be computed again."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return _connect(path)
+    except sqlite3.OperationalError as error:
+        raise OSError(f"cannot keep progress in {path} ({error}): is its disk full, or another run using it?") from None
+    except sqlite3.DatabaseError:
+        remove_journal(path)
+        return _connect(path)
+
+
+def _connect(path: Path) -> sqlite3.Connection:
     database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-    # The write-ahead log survives a kill without a flush for each entry. An exclusive lock keeps a
-    # second run out, and lets the log work on network file systems.
-    database.executescript(
-        "pragma busy_timeout = 0; pragma locking_mode = exclusive; pragma journal_mode = wal;"
-        "pragma synchronous = normal; create table if not exists done (key blob primary key, arrays blob)"
-    )
+    try:
+        # The write-ahead log survives a kill without a flush for each entry. An exclusive lock keeps a
+        # second run out, and lets the log work on network file systems.
+        database.executescript(
+            "pragma busy_timeout = 0; pragma locking_mode = exclusive; pragma journal_mode = wal;"
+            "pragma synchronous = normal; create table if not exists done (key blob primary key, arrays blob)"
+        )
+        if database.execute("pragma integrity_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("it is damaged")
+    except BaseException:
+        database.close()
+        raise
     return database

@@ -109,6 +109,8 @@ class PlacedChain:
         movable = np.zeros((len(self.sites), self.layout.shape[1], n_positions), bool)
         for index, site in enumerate(self.sites):
             heads = self.head_numbers(site)
+            if not heads:
+                continue
             differs = np.ones(1, bool) if site.may_differ is None else site.may_differ[..., None]
             differs = compared.get(site, differs)
             if n_positions == 1:

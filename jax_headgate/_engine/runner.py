@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 import numpy as np
 
 from .._digest import digest
+from .._interrupts import insistent_interrupts
 from .._stages import Source
 from .._version import __version__
 from .configs import Configs
@@ -34,7 +35,7 @@ class Runner:
         path = None
         if options.resume is not None:
             path = journal_path(options.resume, options.run_name or digest(__version__, source.identity()).hex()[:12])
-        with closing(Journal(path)) as journal:
+        with insistent_interrupts(), closing(Journal(path)) as journal:
             yield cls(Context(source, devices, Crew(devices), journal, options.progress))
 
     def evaluate(self, configs: Configs, examples: Sequence[int] | None = None, label: str = "ablating") -> Effects:

@@ -35,6 +35,7 @@ class NetworkBuilder:
 
     def __init__(self, config: Config, stored: Collection[str], precision: Precision) -> None:
         self.config, self._stored, self._precision = config, stored, precision
+        self._copies: dict[str, list[str]] = {}
         self.input_axis = 1
         """Of linear weights. GPT-2 stores them the other way round."""
 
@@ -54,9 +55,24 @@ class NetworkBuilder:
 
     def maybe_tied(self, name: str, other: Weight, tied: bool) -> Weight:
         """A matrix or vector that a checkpoint may leave out because it equals `other`. `tied` is the default."""
-        if self.config.get("tie_word_embeddings", tied) and name not in self._stored:
-            return other
+        if self.config.get("tie_word_embeddings", tied):
+            self.also_stored_as(other, name)
+            if name not in self._stored:
+                return other
         return jax.tree.map(lambda tensor: replace(tensor, name=name), other)
+
+    def also_stored_as(self, weight: Matrix | jax.Array, *names: str) -> None:
+        """Of tensors that are one, a checkpoint keeps any it likes."""
+        self._copies.setdefault(jax.tree.leaves(weight)[0].name, []).extend(names)
+
+    def with_stored_names(self, network: Network) -> Network:
+        """The network, with each tensor that is missing replaced by a copy of it that is stored."""
+
+        def stored(tensor: Tensor) -> Tensor:
+            names = (name for name in (tensor.name, *self._copies.get(tensor.name, ())) if name in self._stored)
+            return replace(tensor, name=next(names, tensor.name))
+
+        return jax.tree.map(stored, network) if self._copies.keys() - set(self._stored) else network
 
     def activation(self, setting: str, default: str) -> Activation:
         self.config.require(setting, *ACTIVATIONS)

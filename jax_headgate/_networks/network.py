@@ -9,7 +9,7 @@ from .._calls import project
 from .._layout import Layer, Layout
 from .._precision import Matrix, Precision
 from .._pytrees import node, static
-from .._transform import mark
+from .._transform import mark_layer
 from .attention.layer import Attention
 from .attention.scoring import Keys, Queries
 from .attention.tiling import Tiling
@@ -57,10 +57,9 @@ class Tower:
             k, v = attention.keys_values(read, positions)
             causal = self.causal and not block.cross
             heads = _mix_rows(attention, attention.queries(normed, positions), k, v, positions, real, causal)
-            if block.layer.heads:
-                # Products in terms and attention in tiles are beyond what the transform finds by itself.
-                merged = heads.reshape(*heads.shape[:2], -1)
-                heads = mark(merged, len(block.layer.heads), stack=block.layer.stack).reshape(heads.shape)
+            # Products in terms and attention in tiles are beyond what the transform finds by itself, and so are
+            # the names of stacks and the numbers of heads that pruning has left.
+            heads = mark_layer(heads, block.layer)
             x = block.after(x, add_bias(project(heads, block.projection)[0], block.bias))
         return x if self.norm is None else self.norm(x)
 

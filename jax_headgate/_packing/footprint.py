@@ -8,6 +8,7 @@ from .._networks.attention.tiling import AttentionKind
 from .._networks.layers import MLP
 from .._networks.network import Network
 from .._precision import Precision
+from .._prompts.custom import CustomMetric
 from .._prompts.study import Study
 from .._references import WITH_COUNTERFACTUALS
 from .blocks import Blocks
@@ -94,7 +95,15 @@ def _attention(sizes: NetworkSizes, blocks: Blocks) -> int:
 
 
 def _logits(sizes: NetworkSizes, study: Study, pack: Pack) -> int:
+    """The most numbers alive at once in the metric."""
     if study.softmax_cancels:
-        return 0
-    copies = 6 if study.metric == "kl" else 3
-    return copies * min(len(pack.asked), rows_at_once(sizes.n_outputs)) * sizes.n_outputs
+        # Each answer's row of the output matrix, and the stream that it meets.
+        return 2 * pack.questions.rows.size * sizes.width
+    at_once = rows_at_once(sizes.n_outputs)
+    # These read one row for each example, even where examples share their prompt.
+    n_examples = min(len(pack.questions.first), at_once)
+    if isinstance(study.metric, CustomMetric):
+        return n_examples * (2 * sizes.n_outputs + study.metric.n_values)
+    if study.metric == "kl":
+        return n_examples * 6 * sizes.n_outputs
+    return min(len(pack.asked), at_once) * 3 * sizes.n_outputs

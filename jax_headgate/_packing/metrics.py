@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._networks.attention.tiles import into_tiles
 from .._networks.layers import Readout
-from .._prompts.study import CustomMetric
+from .._prompts.custom import CustomMetric
 from .._pytrees import Array, node
 
 # A long text's logits would be far larger than all else, so about this many exist at a time.
@@ -35,6 +35,7 @@ class Questions:
     first: Array
     """`(example,)`: the row that predicts an answer's first token."""
     example: Array
+    """`(example,)`: the index that a custom metric is given."""
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,6 @@ class Metric:
         return (margin,)
 
 
-def metric_identity(metric: str | CustomMetric, n_outputs: int) -> str:
-    """Text that changes whenever the metric does: a function's is the program that it lowers to."""
-    if isinstance(metric, str):
-        return metric
-    arguments = jax.ShapeDtypeStruct((n_outputs,), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
-    return jax.jit(lambda logits, index: metric(logits, index)).lower(*arguments).as_text()
-
-
 def _log_probabilities(readout: Readout, x: jax.Array, asked: Questions) -> _Read:
     """For each entry of `asked.rows`: the log-probability of its output, and the likeliest output there."""
 
@@ -119,9 +112,4 @@ def _divergence(readout: Readout, baseline: jax.Array, x: jax.Array) -> jax.Arra
 
 
 def _custom(metric: CustomMetric, readout: Readout, x: jax.Array, examples: jax.Array) -> jax.Array:
-    logits = readout(x)
-    with jax.default_matmul_precision("highest"):
-        values = jnp.asarray(jax.vmap(metric)(logits, examples))
-    if values.ndim != 1:
-        raise ValueError(f"metric(logits, index) must return one number, not an array of shape {values.shape[1:]}")
-    return values.astype(jnp.float32)
+    return jax.vmap(metric)(readout(x), examples)

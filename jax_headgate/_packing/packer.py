@@ -256,7 +256,9 @@ class Packer:
                 for alternative, reading in enumerate(alternatives):
                     at = np.s_[example, side, alternative, : len(reading.outputs)]
                     rows[at], outputs[at], real[at] = asked_row[reading.nodes], reading.outputs, True
-        return Questions(rows, outputs, real, first=asked_row[self._firsts], example=np.array(self._examples, np.int32))
+        return Questions(
+            rows, outputs, real, first=asked_row[self._firsts], example=self._study.row_indices[self._examples]
+        )
 
 
 def _differs(forest: Forest) -> np.ndarray:

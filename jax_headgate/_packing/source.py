@@ -1,6 +1,7 @@
 """A network and a study as a `Source` for the engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -8,17 +9,16 @@ import numpy as np
 
 from .._checkpoints.loading import checkpoint_digest
 from .._digest import digest
-from .._engine import Devices
+from .._engine import Devices, show_bytes
 from .._layout import Layout
 from .._networks.network import Network
 from .._prompts.doubts import doubts
 from .._prompts.study import Study
 from .._pytrees import Array, node, static
-from .._references import Recording, average
+from .._references import average
 from .._stages import Chain, ChainRequest
 from .batching import make_batches
 from .footprint import NetworkSizes
-from .metrics import metric_identity
 from .writer import ChainWriter
 
 
@@ -77,22 +77,29 @@ class PromptSource:
     def with_means(self, devices: Devices) -> "PromptSource":
         """Run every sample once, and average each head's output: over all, or by template and position."""
         study = self.study.of_counterfactuals() if self.study.ablation == "template" else self.study
-        request = devices.request(range(len(study.samples)), forward_only=True)
-
-        def recordings() -> Iterator[Recording]:
-            for batch in make_batches(self.sizes, study, request):
-                yield ChainWriter(self.network, batch.pack, narrow=False).record()
-
         shapes = [(study.n_groups, len(layer.heads), layer.head_dim) for layer in self.layout.layers]
-        return replace(self, means=average(recordings(), shapes, devices.workers[0].place))
+        # The totals are held twice while they are added to, and the means have a copy on the host.
+        table_bytes = 2 * 4 * sum(map(math.prod, shapes))
+        if table_bytes >= devices.memory:
+            raise MemoryError(
+                f"the means need {show_bytes(table_bytes)}, but the budget leaves {show_bytes(devices.memory)} "
+                "beside the weights: raise `memory=`, or use fewer templates"
+            )
+        request = devices.request(range(len(study.samples)), forward_only=True)
+        batches = make_batches(self.sizes, study, replace(request, memory=request.memory - table_bytes))
+        devices.require_bytes(table_bytes + max(batch.footprint.working for batch in batches))
+        recordings = (ChainWriter(self.network, batch.pack, narrow=False).record() for batch in batches)
+        return replace(self, means=average(recordings, shapes, devices.workers[0].place))
 
     def identity(self) -> bytes:
         # Hashing weights takes a second for each gigabyte, so it is left for those that have been edited.
         weights = checkpoint_digest(self.network) or digest(
             jax.tree.structure(self.network), *jax.tree.leaves(self.network)
         )
-        metric = metric_identity(self.study.metric, self.sizes.n_outputs)
-        return digest(weights, self.network.precision, self.study.samples, self.study.ablation, metric)
+        metric = self.study.metric if isinstance(self.study.metric, str) else self.study.metric.as_text()
+        return digest(
+            weights, self.network.precision, self.study.samples, self.study.row_indices, self.study.ablation, metric
+        )
 
     def position_tokens(self) -> list[str] | None:
         study = self.study

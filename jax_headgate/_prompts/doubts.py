@@ -1,14 +1,22 @@
-"""Whether a model does the task at all. If it does not, its heads' effects may explain nothing."""
+"""What a reader of a study's results should know first."""
 
 import numpy as np
 
+from .rows import describe_rows
 from .study import Study
 
 
 def doubts(study: Study, baseline: np.ndarray) -> list[str]:
-    """A warning if the unchanged model, whose metric on each example is `baseline`, does not prefer the answers."""
-    reason = _reason(study, baseline.astype(np.float64)) if np.isfinite(baseline).all() else None
-    return [f"the model may not do this task: {reason}, so head effects may explain nothing"] if reason else []
+    """Warnings of rows that were left out, and if the unchanged model's metric, `baseline`, is poor."""
+    warnings = []
+    if study.skipped:
+        count = len({number for number, _ in study.skipped})
+        warnings.append(
+            f"{count:,} of {count + len(study.samples):,} rows were left out: {describe_rows(study.skipped)}"
+        )
+    if np.isfinite(baseline).all() and (reason := _reason(study, baseline.astype(np.float64))):
+        warnings.append(f"the model may not do this task: {reason}, so head effects may explain nothing")
+    return warnings
 
 
 def _reason(study: Study, baseline: np.ndarray) -> str | None:

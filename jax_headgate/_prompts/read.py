@@ -1,25 +1,30 @@
 """`read_prompts`: records, from a file or from Python, to checked rows."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from decimal import Decimal
 from itertools import islice
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
 
-from .columns import ABSENT, ANSWERS, ColumnMap, check_mapping, key, lookup, map_columns, mapping
-from .files import Problems, Records, read_file, unpack
-from .limits import MAX_LENGTH, MAX_ROWS, check_row_count
-from .rows import Row, Text, refuse_rows
+from .cells import Cells, as_text, is_empty, is_ids
+from .columns import ANSWERS, Cell, Record, Wanted, lookup, mapping, plain
+from .files import read_file
+from .json_files import unpack
+from .layouts import ColumnMap, map_columns
+from .limits import MAX_ROWS, check_row_count
+from .rows import Problems, Records, Row, refuse_rows
 
 Prompts = str | os.PathLike[str] | Iterable[object]
 """A file, or a pandas frame, a dict of columns or a list of rows."""
 
 
-def read_prompts(source: Prompts, *, columns: Mapping[str, str] | None = None, token_ids: bool = False) -> list[Row]:
+def read_prompts(
+    source: Prompts,
+    *,
+    columns: Mapping[str, str | int] | None = None,
+    token_ids: bool = False,
+    prompt: str | None = None,
+    encoding: str | None = None,
+) -> list[Row]:
     """Read and check a prompt set.
 
     >>> records = [{"text": "The capital of France is", "answer": " Paris"}]
@@ -28,31 +33,39 @@ def read_prompts(source: Prompts, *, columns: Mapping[str, str] | None = None, t
     ('The capital of France is', (' Paris',))
 
     Args:
-        source: the path of a CSV, TSV, JSON or JSON Lines file; or a list of dicts, a list of prompts or a
-            pandas frame. The columns are `prompt` and, optionally, `answer`, `wrong_answer`,
-            `counterfactual`, `template`, `pair` and `counterfactual_pair`. The layouts of auto-circuit,
-            EAP-IG, BLiMP and CounterFact are recognised.
-        columns: our names to yours, such as `{"prompt": "text"}`. Dotted paths reach into JSON, and `""`
-            leaves a column out.
+        source: the path of a CSV, TSV, JSON, JSON Lines, Parquet, `.xlsx` or `.txt` file; or a list of dicts, a
+            list of prompts or a pandas frame. The columns are `prompt` and, optionally, `answer`, `wrong_answer`,
+            `counterfactual`, `template`, `pair` and `counterfactual_pair`. Multiple choice and the layouts of
+            auto-circuit, EAP-IG, BLiMP and CounterFact are recognised.
+        columns: our names to yours, such as `{"prompt": "text"}`. Dotted paths reach into JSON, numbers from 1
+            read a table with no header, and `""` leaves a column out.
         token_ids: the answers are token ids of this model's tokenizer, as EAP-IG's `correct_idx` may be.
+        prompt: builds each prompt from columns, as `"{premise} So {hypothesis}?"` does.
+        encoding: of a text file that is not Unicode, such as `"cp1252"`.
 
     Raises:
         ValueError: with every bad row.
     """
-    columns = check_mapping(columns)
+    return read_rows(source, Wanted.checked(columns, token_ids, prompt), encoding, skip_bad=False)[0]
+
+
+def read_rows(source: Prompts, wanted: Wanted, encoding: str | None, skip_bad: bool) -> tuple[list[Row], Problems]:
+    """The good rows, and what is wrong with the others. Without `skip_bad`, or with no good row, that is raised."""
     if isinstance(source, str | os.PathLike):
         try:
-            records, problems = read_file(Path(source).expanduser(), columns)
-            return _rows(records, problems, columns, _Cells(token_ids, in_file=True))
+            records, problems = read_file(Path(source).expanduser(), wanted, encoding)
+            return _rows(records, problems, wanted, Cells(wanted.token_ids, in_file=True), skip_bad)
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from None
     items = _items(source)
     if items and all(isinstance(item, Row) for item in items):
-        return items
-    return _rows(list(enumerate(items, 1)), [], columns, _Cells(token_ids, in_file=False))
+        if wanted.pattern is not None:
+            raise ValueError("these rows have been read already, and have no columns for `prompt=` to use")
+        return items, []
+    return _rows(list(enumerate(items, 1)), [], wanted, Cells(wanted.token_ids, in_file=False), skip_bad)
 
 
-def _items(source: Any) -> list[Any]:
+def _items(source: Cell) -> list[Cell]:
     if hasattr(source, "columns") and hasattr(source, "itertuples"):
         check_row_count(len(source))
         if len(set(source.columns)) < len(source.columns):
@@ -66,60 +79,81 @@ def _items(source: Any) -> list[Any]:
     return list(islice(source, MAX_ROWS + 1))
 
 
-def _rows(numbered: Records, problems: Problems, columns: Mapping[str, str], cells: "_Cells") -> list[Row]:
-    check_row_count(len(numbered))
-    records: Records = []
-    empty = 0
-    for position, item in numbered:
-        number = position - empty
-        if isinstance(item, Mapping) and all(map(_is_empty, item.values())):
-            empty += 1
-        elif isinstance(item, Mapping):
-            records.append((number, item))
-        elif isinstance(item, str | None) or (not cells.in_file and _is_ids(_plain(item))):
-            records.append((number, {"prompt": item}))
-        else:
-            problems.append((number, "expected a prompt, or an object with named columns"))
+def _rows(
+    items: Records, problems: Problems, wanted: Wanted, cells: Cells, skip_bad: bool
+) -> tuple[list[Row], Problems]:
+    check_row_count(len(items))
+    records = _with_names(items, problems, cells)
     if not records:
         refuse_rows(problems)
         raise ValueError("there are no prompts")
-    layout = map_columns([record for _, record in records], columns, cells.token_ids)
+    layout = map_columns([record for _, record in records], wanted)
 
     parsed = []
     for number, record in records:
-        parts, causes = _parts(record, layout, cells)
+        parts, causes = _parts(record, layout, wanted, cells)
         problems.extend((number, cause) for cause in causes)
         parsed.append((number, parts))
-    for name in dict.fromkeys(name for _, parts in parsed for name in parts if name != "prompt"):
+    filled = list(dict.fromkeys(name for _, parts in parsed for name in parts))
+    for name in filled:
         cause = f"{name} is empty, though other rows have one"
         problems.extend((number, cause) for number, parts in parsed if name not in parts)
-    refuse_rows(problems)
-    first = parsed[0][1]
+
+    bad = {number for number, _ in problems}
+    good = [(number, parts) for number, parts in parsed if number not in bad]
+    if not (skip_bad and good):
+        refuse_rows(problems)
     for name, needed in (("wrong_answer", "answer"), ("counterfactual_pair", "pair")):
-        if name in first and needed not in first:
+        if name in filled and needed not in filled:
             raise ValueError(f"there is a {name} but no {needed}: add it, or map it with {mapping(**{needed: 'NAME'})}")
-    return [
-        Row(
-            number=number,
-            answers=parts.pop("answer", ()),
-            wrong_answers=parts.pop("wrong_answer", ()),
-            **parts,
-        )
-        for number, parts in parsed
+    rows = [
+        Row(number=number, answers=parts.pop("answer", ()), wrong_answers=parts.pop("wrong_answer", ()), **parts)
+        for number, parts in good
     ]
+    return rows, problems
 
 
-def _parts(record: Mapping[Any, Any], layout: ColumnMap, cells: "_Cells") -> tuple[dict[str, Any], list[str]]:
+def _with_names(items: Records, problems: Problems, cells: Cells) -> Records:
+    """The items as objects with named columns, numbered without the empty ones. The rest go to `problems`."""
+    records: Records = []
+    n_empty = 0
+    for position, item in items:
+        number = position - n_empty
+        if isinstance(item, Mapping) and all(map(is_empty, item.values())):
+            n_empty += 1
+        elif isinstance(item, Mapping):
+            records.append((number, item))
+        elif isinstance(item, str | None) or (not cells.in_file and is_ids(plain(item))):
+            records.append((number, {"prompt": item}))
+        else:
+            problems.append((number, "expected a prompt, or an object with named columns"))
+    return records
+
+
+def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> tuple[dict[str, Cell], list[str]]:
     """A record's filled parts by our names (None for a bad one), and what is wrong with it."""
     paths, causes = layout.paths, []
-    parts: dict[str, Any] = {}
-    if layout.sentences is not None and _is_empty(lookup(record, paths["prompt"])):
+    if layout.sentences is not None and is_empty(lookup(record, paths["prompt"])):
         paths = {name: path for name, path in {**paths, **layout.sentences}.items() if path and name != "prompt"}
-        parts["prompt"] = ""
-    for name, path in paths.items():
-        value = _plain(lookup(record, path))
-        if _is_empty(value):
-            if name == "prompt" or (layout.sentences is not None and name in ANSWERS):
+    found = {name: (path, plain(lookup(record, path))) for name, path in paths.items()}
+    parts: dict[str, Cell] = {"prompt": ""}
+
+    try:
+        if wanted.pattern is not None:
+            found["prompt"] = "the prompt", _built(record, wanted)
+        if layout.choices is not None:
+            right, wrong = layout.choices.split(record)
+            # As text, choices that are numbers cannot be taken for token ids.
+            for name, chosen in zip(ANSWERS, ([right], wrong)):
+                found[name] = "a choice", [str(each) if isinstance(each, int) else each for each in chosen]
+    except ValueError as error:
+        causes.append(str(error))
+        parts |= dict.fromkeys(ANSWERS if layout.choices else ())
+
+    whole_sentences = layout.sentences is not None or "prompt" not in found
+    for name, (path, value) in found.items():
+        if is_empty(value):
+            if name == "prompt" or (whole_sentences and name in ANSWERS):
                 causes.append(f"{path} is empty")
                 parts[name] = None
             continue
@@ -128,7 +162,8 @@ def _parts(record: Mapping[Any, Any], layout: ColumnMap, cells: "_Cells") -> tup
         except ValueError as error:
             causes.append(f"{path} {error}")
             parts[name] = None
-    if layout.subject and isinstance(parts.get("prompt"), str):
+
+    if layout.subject and isinstance(parts["prompt"], str):
         subject = lookup(record, layout.subject)
         if isinstance(subject, str) and subject and "{}" in parts["prompt"]:
             parts["prompt"] = parts["prompt"].replace("{}", subject)
@@ -137,86 +172,17 @@ def _parts(record: Mapping[Any, Any], layout: ColumnMap, cells: "_Cells") -> tup
     return parts, causes
 
 
-@dataclass(frozen=True)
-class _Cells:
-    """Turns a filled cell into text or token ids. An error's text follows the column's name."""
-
-    token_ids: bool
-    in_file: bool
-
-    def read(self, name: str, path: str, value: Any) -> Text | tuple[Text, ...]:
-        if name not in ANSWERS:
-            return self.ids(value) if name in ("prompt", "counterfactual") and _is_ids(value) else _text(value)
-        if key(path).endswith("idx") and isinstance(value, list):
-            raise ValueError("must be one token id")
-        alternatives = [value] if _is_ids(value) or not isinstance(value, list) else value
-        # A repeated alternative would be counted twice.
-        return tuple(dict.fromkeys(map(self.answer, alternatives)))
-
-    def answer(self, value: Any) -> Text:
-        if _is_ids(value):
-            return self.ids(value)
-        text = _text(value)
-        if self.token_ids:
-            if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text):
-                raise ValueError(f"is {text[:40]!r}, which is not a token id")
-            return (int(text),)
-        if re.fullmatch(r"""\s*\[\s*['"].*['"]\s*\]\s*""", text):
-            raise ValueError("is a list written as text: give alternatives as a list in a JSON file")
-        return text
-
-    def ids(self, value: list[int]) -> tuple[int, ...]:
-        if self.in_file and not self.token_ids:
-            raise ValueError("is a list of numbers: quote them if they are text, or pass `token_ids=True`")
-        if len(value) > MAX_LENGTH:
-            raise ValueError(f"is longer than {MAX_LENGTH:,} tokens, which is the limit")
-        if min(value) < 0:
-            raise ValueError("has a negative token id")
-        return tuple(value)
-
-
-def _text(value: Any) -> str:
-    if _is_empty(value):
-        raise ValueError("has an empty alternative")
-    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
-        # True or true, 7 or 7.0 or 007: the spelling has been lost, and it decides the tokens.
-        raise ValueError("is a boolean or a whole float, whose spelling is lost: give it as text (dtype=str)")
-    if not isinstance(value, str | Real | Decimal):
-        raise ValueError(
-            f"must be text, not {'an object' if isinstance(value, Mapping) else f'a {type(value).__name__}'}"
-        )
-    text = str(value)
-    if len(text) > MAX_LENGTH:
-        raise ValueError(f"is longer than {MAX_LENGTH:,} characters, which is the limit")
-    if re.search("[\0\ud800-\udfff]", text):
-        raise ValueError("holds a NUL or half of a surrogate pair, so its text is damaged")
+def _built(record: Record, wanted: Wanted) -> str:
+    """The pattern, with each column's text in its place."""
+    text = ""
+    for before, field in wanted.pieces:
+        text += before
+        if field is not None:
+            value = plain(lookup(record, field))
+            if is_empty(value):
+                raise ValueError(f"{field} is empty")
+            try:
+                text += as_text(value)
+            except ValueError as error:
+                raise ValueError(f"{field} {error}") from None
     return text
-
-
-def _plain(value: Any) -> Any:
-    """Arrays and tuples as lists, and array scalars as Python's."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return [
-            item.tolist() if hasattr(item, "tolist") else list(item) if isinstance(item, tuple) else item
-            for item in value
-        ]
-    return value
-
-
-def _is_ids(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(i, Integral) and not isinstance(i, bool) for i in value)
-    )
-
-
-def _is_empty(value: Any) -> bool:
-    # A line break is a token that a model can be asked for; spaces alone are a blank cell.
-    if isinstance(value, str):
-        return not value.strip(" \N{NO-BREAK SPACE}")
-    if isinstance(value, float):
-        return value != value
-    return value is None or value is ABSENT or (isinstance(value, list) and not value)

@@ -1,9 +1,14 @@
 """One row of a prompt set, whatever file it came from."""
 
 from dataclasses import dataclass
+from typing import Any
 
 Text = str | tuple[int, ...]
 """Text, or token ids."""
+Records = list[tuple[int, Any]]
+"""What a file holds, by row number."""
+Problems = list[tuple[int, str]]
+"""Row numbers, each with a reason why that row cannot be used."""
 
 _MAX_CAUSES = 6
 _MAX_NUMBERS = 12
@@ -27,15 +32,26 @@ class Row:
     template: str | None = None
 
 
-def refuse_rows(problems: list[tuple[int, str]]) -> None:
-    """Raise one error for all bad rows, given as `(row number, cause)`, if there are any.
+class BadRows(ValueError):
+    """Some rows cannot be used, though others may be."""
 
-    >>> refuse_rows([(2, "no answer"), (7, "no prompt"), (5, "no answer")])
-    Traceback (most recent call last):
-    ValueError: 3 bad rows: row 2, row 5: no answer; row 7: no prompt
+    problems: Problems
+
+
+def refuse_rows(problems: Problems) -> None:
+    """Raise one error for all bad rows, if there are any."""
+    if problems:
+        count = len({number for number, _ in problems})
+        error = BadRows((f"{count:,} bad rows: " if count > 1 else "") + describe_rows(problems))
+        error.problems = problems
+        raise error
+
+
+def describe_rows(problems: Problems) -> str:
     """
-    if not problems:
-        return
+    >>> describe_rows([(2, "no answer"), (7, "no prompt"), (5, "no answer")])
+    'row 2, row 5: no answer; row 7: no prompt'
+    """
     by_cause: dict[str, list[int]] = {}
     for number, cause in sorted(set(problems)):
         by_cause.setdefault(" ".join(cause.splitlines()), []).append(number)
@@ -43,8 +59,7 @@ def refuse_rows(problems: list[tuple[int, str]]) -> None:
     parts = [f"{_listed(numbers)}: {cause}" for cause, numbers in causes[:_MAX_CAUSES]]
     if rest := sorted({number for _, numbers in causes[_MAX_CAUSES:] for number in numbers}):
         parts.append(f"also {_listed(rest)}")
-    count = len({number for number, _ in problems})
-    raise ValueError((f"{count:,} bad rows: " if count > 1 else "") + "; ".join(parts))
+    return "; ".join(parts)
 
 
 def _listed(numbers: list[int]) -> str:

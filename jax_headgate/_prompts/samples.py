@@ -67,7 +67,7 @@ class RowTokenizer:
                     "their lengths must be equal"
                 )
         right, wrong = (
-            tuple(dict.fromkeys(self._answer(row.prompt, answer) for answer in side))
+            _exclusive([self._answer(row.prompt, answer) for answer in side])
             for side in (row.answers, row.wrong_answers)
         )
         fed = max(map(len, right + wrong), default=1) - 1
@@ -158,6 +158,12 @@ class RowTokenizer:
         # RoBERTa's mask token swallows the space before it, which then belongs to the answer.
         spaced = self.network.task == "masked" and isinstance(prompt, str) and re.search(r"\s(<mask>|\[MASK\])", prompt)
         return tokenizer.bare(" " * bool(spaced) + answer.strip())
+
+
+def _exclusive(alternatives: Sequence[Ids]) -> tuple[Ids, ...]:
+    """Alternatives whose probabilities can be summed. That of "New" already includes that of "New York"."""
+    distinct = dict.fromkeys(alternatives)
+    return tuple(ids for ids in distinct if not any(ids[:length] in distinct for length in range(1, len(ids))))
 
 
 def _within(ids: Ids, size: int) -> Ids:

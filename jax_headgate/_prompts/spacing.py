@@ -1,5 +1,6 @@
 """Where the space between a prompt and its answer goes."""
 
+import enum
 import re
 import unicodedata
 
@@ -11,6 +12,15 @@ _UNSPACED_SCRIPT = re.compile(
 )
 # A straight quote that opens, or a hyphen or slash that is attached to a word.
 _OPEN_END = re.compile(r"""(?:^|[\s(\[{=])["'`]$|\w[-/_]$""")
+_OPERATOR = "[-+*/^=<>\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}\N{MINUS SIGN}]"
+# The rules look for evidence of a style only this far back, so that they take no longer on a long prompt.
+_CONTEXT = 400
+
+
+class _Gap(enum.Enum):
+    NONE = enum.auto()
+    SPACE = enum.auto()
+    UNCLEAR = enum.auto()
 
 
 def join(prompt: str, answer: str) -> tuple[str, str]:
@@ -23,6 +33,9 @@ def join(prompt: str, answer: str) -> tuple[str, str]:
     (('gave it to', ' Mary'), ('gave it to', ' Mary'))
     >>> join("the year 17", "33")
     ('the year 17', '33')
+
+    Raises:
+        ValueError: the text reads as well with a space as without.
     """
     stem = prompt.rstrip(_SPACES)
     if not stem or not answer.strip(_SPACES):
@@ -30,21 +43,111 @@ def join(prompt: str, answer: str) -> tuple[str, str]:
     written, word = prompt[len(stem) :], answer.strip(_SPACES)
     if stem.endswith("\n"):
         return stem, written + answer.rstrip(_SPACES)  # Indentation, whose width matters.
-    spaced = written or answer[0] in _SPACES or not _attached(stem[-2:], word[0])
-    return stem, f" {word}" if spaced else word
+    gap = _Gap.SPACE if written or answer[0] in _SPACES else _gap(stem[-_CONTEXT:], word)
+    if gap is _Gap.UNCLEAR:
+        raise ValueError(
+            f"cannot tell whether a space goes between {stem[-12:]!r} and {word[:12]!r}: for one, write it before "
+            "the answer; for none, pass `verbatim=True`"
+        )
+    return stem, f" {word}" if gap is _Gap.SPACE else word
 
 
-def _attached(end: str, first: str) -> bool:
-    """Whether text that starts with `first` follows text that ends with `end` without a space."""
-    last = end[-1]
-    return bool(
+def _gap(before: str, after: str) -> _Gap:
+    """The first rule that applies decides. Where none does, two words meet."""
+    for rule in (_never_spaced, _after_an_operator, _within_a_number, _before_a_quote, _before_a_sign):
+        if gap := rule(before, after):
+            return gap
+    return _Gap.SPACE
+
+
+def _never_spaced(before: str, after: str) -> _Gap | None:
+    last, first = before[-1], after[0]
+    attached = (
         last.isspace()
         or first.isspace()
-        or (first.isdigit() and re.search(r"\d\.?$", end))
-        or unicodedata.category(first)[0] in "PM"
-        or first in "<>=+^`|~"
+        or unicodedata.category(first)[0] == "M"
         or unicodedata.category(last) in ("Ps", "Pi")
+        or last in "¿¡"
         or (unicodedata.category(last) == "Sc" and first.isdigit())
-        or _OPEN_END.search(end)
+        or _OPEN_END.search(before)
         or _UNSPACED_SCRIPT.search(last + first)
+        or re.match(r"<[|/]?\w+\|?>", after)  # A special token or a tag.
     )
+    return _Gap.NONE if attached else None
+
+
+def _after_an_operator(before: str, after: str) -> _Gap | None:
+    """A sum goes on as it began: `3+3=` takes no space, and `3 + 3 =` takes one."""
+    operator = re.search(rf"{_OPERATOR}+$", before)
+    if operator is None or re.match(r"[.,;:!?)\]}](?!\d)", after):
+        return None
+    left = before[: operator.start()]
+    if re.search(rf"{_OPERATOR} $", left) and operator[0] == "-":
+        return _Gap.NONE  # The sign of a number, as in `x = -`.
+    if not left or left[-1].isspace():
+        return _Gap.SPACE
+    # `C++`, `A*` and `<b>` also end in an operator, and a word may follow those.
+    is_a_sum = operator[0] == "=" or (len(operator[0]) == 1 and re.match(r"[-(\d]", after))
+    return _Gap.NONE if is_a_sum else _Gap.UNCLEAR
+
+
+def _within_a_number(before: str, after: str) -> _Gap | None:
+    if before[-1].isdigit() and re.match(r"(?:st|nd|rd|th|s)\b", after):
+        return _Gap.NONE
+    if not after[0].isdigit():
+        return None
+    if re.search(r"\d\.?$", before):
+        return _Gap.NONE
+    if not re.search(r"\d[,:]$", before):
+        return None
+
+    mark = before[-1]
+    if mark == "," and re.match(r"\d{3}(?!\d)", after):
+        surely_thousands = after[0] == "0" or re.search(r"(?:[$£€¥]\d{1,3}|\d,\d{3}),$", before)
+        if surely_thousands:
+            return _Gap.NONE
+    # Elsewhere in the prompt, numbers may show how they are separated.
+    spaced, attached = (re.search(rf"\d{mark}{space}\d", before) for space in (" ", ""))
+    if bool(spaced) != bool(attached):
+        return _Gap.SPACE if spaced else _Gap.NONE
+    if mark == ":":
+        # `at 10:` and `30` are a time. `Question 1:` and `30` may not be.
+        is_a_time = re.search(r"\b[a-z]+ \d\d?:$", before) and re.match(r"[0-5]\d\b", after)
+        return _Gap.NONE if is_a_time else _Gap.UNCLEAR
+    beside_a_year = re.search(r"\d{4},$", before) or re.match(r"\d{4}", after)
+    return _Gap.SPACE if beside_a_year else _Gap.UNCLEAR
+
+
+def _before_a_quote(before: str, after: str) -> _Gap | None:
+    """A straight quote takes a space if it opens, and none if it closes."""
+    quote, word_follows = after[0], bool(re.match(r".\w", after))
+    if quote not in "\"'`":
+        return None
+    if quote == "'":
+        if not word_follows or re.match(r"(?i)'(?:s|t|d|m|re|ve|ll)\b", after):
+            return _Gap.NONE
+        # `O` and `'Brien` are one word; `said` and `'Stop` are two.
+        return _Gap.UNCLEAR if before[-1].isalpha() else _Gap.SPACE
+    # The latest quote is still open if a word follows it, and none precedes it.
+    if re.search(rf"(?:^|[\s(\[{{=:]){quote}(?![\s.,;])[^{quote}]+$", before):
+        return _Gap.UNCLEAR if word_follows else _Gap.NONE
+    return _Gap.UNCLEAR if before[-1].isdigit() and not word_follows else _Gap.SPACE
+
+
+def _before_a_sign(before: str, after: str) -> _Gap | None:
+    first, category = after[0], unicodedata.category(after[0])
+    if category == "Ps":
+        # In prose a bracket follows a space. In code it may follow a name.
+        looks_like_code = len(after) == 1 or after[1] in ")]\"'" or re.search(r"\w[(\[]|[\w)]\.\w+$|\bdef \w+$", before)
+        return _Gap.UNCLEAR if looks_like_code and re.search(r"[\w)\]]$", before) else _Gap.SPACE
+    if category == "Pi" or first in "¿¡":
+        return _Gap.SPACE
+    if first in "#@&" or (re.match(r"[-+.]\d", after) and not before[-1].isdigit()):
+        # `COVID-19` and `is -19`; `ann@home` and `ask @home`.
+        return _Gap.UNCLEAR if before[-1].isalnum() else _Gap.SPACE
+    if re.match(_OPERATOR, first) and not re.match(r"[-/]\w", after):
+        spaced, attached = (re.search(rf"\w{space}{_OPERATOR}{space}\d", before) for space in (" ", ""))
+        if bool(spaced) != bool(attached):
+            return _Gap.SPACE if spaced else _Gap.NONE
+        return _Gap.NONE if first in "-/" else _Gap.UNCLEAR
+    return _Gap.NONE if category[0] == "P" or first in "|~" else None

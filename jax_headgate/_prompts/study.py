@@ -4,16 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import jax
 import numpy as np
 
 from .._networks.network import Task
 from .._references import WITH_COUNTERFACTUALS, check_ablation, number_templates
-from .rows import Row, refuse_rows
+from .custom import CustomMetric, MetricFunction
+from .rows import Problems, Row, refuse_rows
 from .samples import Sample
 
 METRICS = ("logprob", "accuracy", "loss", "kl")
-CustomMetric = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +26,15 @@ class Study:
     settings: Mapping[str, object]
     spell: Callable[[Sequence[int]], list[str]]
     """The text of each of some tokens."""
+    row_numbers: tuple[int, ...]
+    skipped: Problems
+    """The rows that were left out."""
+
+    @cached_property
+    def row_indices(self) -> np.ndarray:
+        """Each example's index among the rows as they were given, skipped ones included."""
+        skipped = np.unique([number for number, _ in self.skipped])
+        return (np.arange(len(self.samples)) + np.searchsorted(skipped, self.row_numbers)).astype(np.int32)
 
     @cached_property
     def softmax_cancels(self) -> bool:
@@ -88,7 +96,7 @@ def row_label(row: Row) -> str:
     return text if row.pair is None else f"{text} | {row.pair}"
 
 
-def check_rows(rows: Sequence[Row], ablation: str, metric: str | CustomMetric) -> None:
+def check_rows(rows: Sequence[Row], ablation: str, metric: str | MetricFunction) -> None:
     """Refuse what can be seen without a model."""
     check_ablation(ablation)
     if not callable(metric) and metric not in METRICS:

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._files import staged
+from .._files import locked, staged
 from .._layout import Layer, Layout
 from .._scores import Scores, reading, table
 from .._scores.analyses import analysis_of, has_curve
@@ -23,7 +24,7 @@ from .._scores.axes import axes_of
 
 FORMAT_VERSION = 1
 RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
-"""Every name that `save_run` may write or remove. A run has one of the three pictures."""
+"""Every name that `save_run` may write. A run has one of the three pictures."""
 
 _ARRAYS = ("effect", "stderr", "per_example", "exact", "baseline_per_example")
 
@@ -55,8 +56,6 @@ def save_run(
 
     folder = Path(folder).expanduser()
     archive = _archive(scores)
-    if not overwrite:
-        _refuse_other_run(folder, archive)
     picture = png(scores.plot())
     # The archive goes first, to mark the folder as this run's; run.json last, to mark it complete.
     contents = {
@@ -66,9 +65,21 @@ def save_run(
         "report.html": page(scores, picture, command).encode(errors="replace"),
         "run.json": _run_json(scores, command, _checksum(archive)),
     }
-    with staged(folder, replacing=RUN_FILES, first="scores.npz", last="run.json") as staging:
-        for name, data in contents.items():
-            (staging / name).write_bytes(data)
+    with locked(folder):
+        if not overwrite:
+            _refuse_other_run(folder, archive)
+        with staged(folder, replacing=stored_files(folder), first="scores.npz", last="run.json") as staging:
+            for name, data in contents.items():
+                (staging / name).write_bytes(data)
+
+
+def stored_files(folder: Path) -> list[str]:
+    """The files of the run in a folder, if there is one. A picture of another name than its own is someone else's."""
+    try:
+        scores = _unpack((folder / "scores.npz").read_bytes())
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        return []
+    return ["run.json", "scores.npz", "heads.csv", "report.html", _picture_name(scores)]
 
 
 def load_run(folder: str | os.PathLike[str]) -> Scores:
@@ -95,6 +106,10 @@ def load_run(folder: str | os.PathLike[str]) -> Scores:
     archive = path.read_bytes() if path.is_file() else b""
     if _checksum(archive) != run.get("scores_sha256"):
         raise ValueError(f"the run in {folder} is damaged: scores.npz is missing, or is not the one in run.json")
+    return _unpack(archive)
+
+
+def _unpack(archive: bytes) -> Scores:
     with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
         arrays = {name: stored[name] for name in _ARRAYS}
         about = json.loads(stored["about"].tobytes())

@@ -15,7 +15,9 @@ def example_rows(scores: ScoreData) -> list[tuple[int, str]]:
     held_out = scores.details.get("held_out", ())
     indices = list(held_out) if len(held_out) == count else list(range(count))
     labels = scores.examples if len(scores.examples) == count else [scores.examples[i] for i in indices]
-    return [(int(i) + 1, label) for i, label in zip(indices, labels)]
+    skipped = [entry["row"] for entry in scores.settings.get("skipped_rows", ())]
+    numbers = np.setdiff1d(np.arange(1, max(indices, default=0) + len(skipped) + 2), skipped)
+    return [(int(numbers[i]), label) for i, label in zip(indices, labels)]
 
 
 def non_finite(scores: ScoreData) -> list[str]:

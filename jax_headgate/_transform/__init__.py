@@ -6,7 +6,7 @@ to the place to gate, and `places` numbers the layers. `rewrite` evaluates the j
 """
 
 from .gating import find_heads, gated, record_heads
-from .marker import mark
+from .marker import mark, mark_layer
 from .source import trace
 
-__all__ = ["find_heads", "gated", "mark", "record_heads", "trace"]
+__all__ = ["find_heads", "gated", "mark", "mark_layer", "record_heads", "trace"]

@@ -123,7 +123,11 @@ def _gates_by_layer(gates: Any, layout: Layout) -> list[jax.Array]:
                 f"gates must have shape (layers, heads) = {layout.shape}, then optionally (positions,) or "
                 f"(examples, positions), not {gates.shape}"
             )
-        rows = [row[:count] for row, count in zip(jnp.unstack(gates), counts)]
+        rows = list(jnp.unstack(gates))
+    # A row as wide as the layout has a column for every head number, of which a layer may have only some.
+    for index, layer in enumerate(layout.layers):
+        if rows[index].shape[:1] == layout.shape[1:] and len(layer.heads) < layout.shape[1]:
+            rows[index] = rows[index][np.array(layer.heads, int)]
     for row, count, layer in zip(rows, counts, layout.layers):
         if row.shape[:1] != (count,) or row.ndim > 3:
             raise ValueError(

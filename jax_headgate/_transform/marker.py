@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from .._layout import DEFAULT_STACK
+from .._layout import DEFAULT_STACK, Layer
 
 MARK = "headgate_mark"
 
@@ -34,7 +34,13 @@ def mark(x: ArrayLike, n_heads: int, *, stack: str = DEFAULT_STACK) -> jax.Array
         raise ValueError(f"n_heads={n_heads} does not divide the width of x, {x.shape[-1]}")
     if not isinstance(stack, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", stack):
         raise ValueError(f"stack must be a name such as 'encoder', without dots or spaces, not {stack!r}")
-    return _mark_p.bind(x, n_heads=n_heads, stack=stack)
+    return _mark_p.bind(x, heads=tuple(range(n_heads)), dim=x.shape[-1] // n_heads, stack=stack)
+
+
+def mark_layer(heads: jax.Array, layer: Layer) -> jax.Array:
+    """`mark` for a pretrained model's `(..., positions, head, dim)`, whose numbers may have gaps, or be none at all."""
+    merged = heads.reshape(*heads.shape[:-2], len(layer.heads) * layer.head_dim)
+    return _mark_p.bind(merged, heads=layer.heads, dim=layer.head_dim, stack=layer.stack).reshape(heads.shape)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

@@ -78,6 +78,8 @@ class _Found:
     weights: tuple[Value, ...]
     stack: str = DEFAULT_STACK
     crosses: bool | None = None
+    numbers: tuple[int, ...] | None = None
+    """Of the heads, if a mark gives them."""
 
     @property
     def name(self) -> tuple[Frame, Var]:
@@ -161,11 +163,11 @@ def _marked(node: Node, projections: set[Node]) -> _Found:
             f"the mark at {node.source} comes after the output projection, which has mixed the heads. "
             "Mark the projection's input."
         )
-    value, n_heads = node.outputs[0], node.params["n_heads"]
-    *leading, length, width = value.shape
-    shape = (*leading, length, n_heads, width // n_heads)
+    value, numbers = node.outputs[0], node.params["heads"]
+    *leading, length, _ = value.shape
+    shape = (*leading, length, len(numbers), node.params["dim"])
     groups = [range(len(leading)), *([len(leading) + i] for i in range(3))]
-    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    kept = [axis for axis, size in enumerate(shape) if size != 1]
     view = HeadView(
         tuple(shape[axis] for axis in kept),
         tuple(tuple(kept.index(axis) for axis in group if axis in kept) for group in groups),
@@ -179,7 +181,7 @@ def _marked(node: Node, projections: set[Node]) -> _Found:
         if not side.value.upstream & node.bit
     ]
     # With no projection in sight, the heads stand in for it: each iteration that changes them is a layer.
-    return _Found(node, value, view, tuple(weights) or (value,), node.params["stack"])
+    return _Found(node, value, view, tuple(weights) or (value,), node.params["stack"], numbers=numbers)
 
 
 def _stored(weight: Value) -> Value:
@@ -238,7 +240,8 @@ def _numbered(everything: Sequence[_Found]) -> tuple[tuple[Place, ...], Layout]:
         first = groups[number][0]
         tables[number][steps] = row
         _, _, n_heads, dim = first.view.shape
-        layers.append(Layer(first.stack, counts[first.stack], tuple(range(n_heads)), dim, sources[number]))
+        heads = tuple(range(n_heads)) if first.numbers is None else first.numbers
+        layers.append(Layer(first.stack, counts[first.stack], heads, dim, sources[number]))
         counts[first.stack] += 1
 
     places = []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
@@ -71,6 +71,15 @@ class StagedFunction:
         self.example_axes: tuple[int | None, ...] = (None,) * len(self.traced.places)
         """For each place, the axis of `HeadView.sizes` that is known to count examples."""
         self.consts = self._straightened(self.first_size)[0].consts
+
+    def __getstate__(self) -> dict[str, object]:
+        """Jaxprs cannot be pickled, so the function is, and is traced again."""
+        return {name: getattr(self, name) for name in (*(each.name for each in fields(self)), "example_axes")}
+
+    def __setstate__(self, state: dict[str, PyTree]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+        self.settle(state["example_axes"])
 
     def settle(self, example_axes: Sequence[int | None]) -> None:
         """Adopt the example axes that a trial run has shown."""

@@ -1,5 +1,6 @@
 """Trace a function whose arguments and results may have static leaves."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,14 @@ from .._layout import Layout
 from .._pytrees import Array, PyTree
 from .places import Place, locate
 
-_ARRAY = object()
+
+class _Hole(enum.Enum):
+    """As a member of an enumeration, it is still itself after pickling."""
+
+    ARRAY = enum.auto()
+
+
+_ARRAY = _Hole.ARRAY
 
 
 @dataclass(frozen=True, eq=False)

@@ -224,3 +224,23 @@ def test_gradients_add_up_where_two_layers_read_the_encoder(tiny_model):
     scores = hg.rank(experiment, 1, candidates=1)
     slopes = jax.jit(jax.grad(lambda gates: experiment(gates).mean()))(np.ones(scores.effect.shape))
     np.testing.assert_allclose(scores.effect[~scores.exact], -slopes[~scores.exact], atol=1e-4)
+
+
+def test_what_a_result_lists_can_be_passed_back(tiny_model, experiment):
+    top = hg.sweep(experiment).top(2)
+    heads = [experiment.layout.index(name) for name, _ in top]
+    np.testing.assert_allclose(
+        hg.ablate(experiment, top).per_example[0], plain.effect(ROWS, plain.off(*heads)), atol=5e-5
+    )
+    pair = next(name for name, _ in hg.pairs(experiment, top).top() if "+" in name)
+    assert hg.ablate(experiment, pair).labels == hg.ablate(experiment, top).labels
+
+    at = plain.off((0, 1, experiment.positions.index(-2)), (2, 3), shape=(*plain.SHAPE, len(experiment.positions)))
+    np.testing.assert_allclose(hg.ablate(experiment, "0.1@-2,2.3").per_example[0], plain.effect(ROWS, at), atol=5e-5)
+    np.testing.assert_allclose(
+        hg.ablate(experiment, keep="0.1@-2,2.3").per_example[0], plain.effect(ROWS, 1 - at), atol=5e-5
+    )
+    with pytest.raises(ValueError, match="run from -7 to 1"):
+        hg.ablate(experiment, "0.1@5")
+    with pytest.raises(ValueError, match="only ablate"):
+        hg.pairs(experiment, "0.1@-2,2.3")

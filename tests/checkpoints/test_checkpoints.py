@@ -2,6 +2,7 @@ import json
 
 import jax
 import numpy as np
+import plain
 import pytest
 import tiny
 from safetensors.numpy import load_file, save_file
@@ -64,6 +65,10 @@ def test_configs_as_transformers_4_wrote_them(tmp_path, name, config):
         ("gpt2", {"headgate": {"format_version": 2}}, "format version 2"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 3}}, "mscale"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
+        ("t5", {"is_encoder_decoder": False}, "is_encoder_decoder=False"),
+        ("gpt2", {"transformers_weights": "weights.bin"}, "not safetensors"),
+        ("gpt2", {"transformers_weights": "../model.safetensors"}, "outside its own folder"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -178,3 +183,58 @@ def test_pruning_overwrites_nothing(checkpoint, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError, match="not empty"):
         hg.prune(checkpoint("gpt2"), "0.0", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "other"),
+    [
+        ("gpt2", "transformer.wte.weight", "lm_head.weight"),
+        ("bert", "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"),
+        ("bert", "cls.predictions.bias", "cls.predictions.decoder.bias"),
+        ("t5", "shared.weight", "decoder.embed_tokens.weight"),
+    ],
+)
+def test_tied_weights_may_be_stored_under_either_name(tiny_model, tmp_path, name, kept, other):
+    file = changed(tmp_path, name) / "model.safetensors"
+    save_file({other if key == kept else key: weight for key, weight in load_file(file).items()}, file)
+    model = hg.load_model(tmp_path)
+    rows = tiny.rows(tiny.stored(name)["task"])
+    np.testing.assert_allclose(model.experiment(rows)(), tiny.stored(name)["baseline"], atol=5e-5)
+    assert len(set(map(id, jax.tree.leaves(model)))) == len(set(map(id, jax.tree.leaves(tiny_model(name)))))
+
+
+def test_the_weights_that_the_config_names_are_read_and_pruned(tmp_path):
+    folder = changed(tmp_path / "source", "gpt2", transformers_weights="best.safetensors")
+    with pytest.raises(FileNotFoundError, match=r"lacks best\.safetensors"):
+        hg.load_model(folder)
+    usual = folder / "model.safetensors"
+    usual.rename(folder / "best.safetensors")
+    save_file({name: 2 * weight for name, weight in load_file(folder / "best.safetensors").items()}, usual)
+    assert_same_logits(folder, "gpt2")
+    assert_same_logits(hg.prune(folder, [], tmp_path / "copy"), "gpt2")
+
+
+def test_xlm_roberta_and_the_pooler_settings_of_multilingual_bert(tmp_path):
+    for name, config in (("roberta", {"model_type": "xlm-roberta"}), ("bert", {"pooler_num_attention_heads": 12})):
+        experiment = hg.load_model(changed(tmp_path / name, name, **config)).experiment(tiny.rows("masked"))
+        np.testing.assert_allclose(experiment(), tiny.stored(name)["baseline"], atol=5e-5)
+
+
+def test_the_transform_knows_a_pruned_models_heads_by_their_own_names(tiny_model, tmp_path):
+    gone, tokens = [(0, 0), (1, 0), (1, 1), (1, 2), (1, 3), (2, 2)], np.array([[5, 6, 7], [8, 9, 10]])
+    pruned = hg.load_model(hg.prune(tiny_model(), [f"{layer}.{head}" for layer, head in gone], tmp_path))
+    assert hg.find_heads(pruned, tokens) == pruned.layout
+
+    def wanted(*more):
+        return np.array([plain.forward(row, plain.off(*gone, *more)[..., None])[0][-1, 4] for row in tokens])
+
+    def metric(model, tokens):
+        return jax.nn.log_softmax(model(tokens))[:, -1, 4]
+
+    gates = pruned.layout.gates(off="0.1,2.3")
+    for given in (gates, gates.tolist()):
+        np.testing.assert_allclose(hg.gated(metric)(given, pruned, tokens), wanted((0, 1), (2, 3)), atol=5e-5)
+    experiment = hg.Experiment(metric, pruned, tokens)
+    for scores in (hg.sweep(experiment), hg.rank(experiment, top=6)):
+        np.testing.assert_allclose(scores.per_example[2, 3], wanted((2, 3)) - wanted(), atol=5e-5)
+    np.testing.assert_allclose(experiment(gates), wanted((0, 1), (2, 3)), atol=5e-5)

@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import tiny
+import tokenizer_cases
 
 from jax_headgate import read_prompts
 from jax_headgate._checkpoints.tokenizer import Tokenizer
@@ -57,6 +59,39 @@ def test_saved_truncation_is_ignored_and_word_start_markers_are_not_invented(tmp
         "model": {"type": "BPE", "vocab": {w: i for i, w in enumerate(vocabulary)}, "merges": merges},
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(description))
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path, {"model_type": "bert"})
     assert tokenizer.encode("17 3")[0] == (7, 9)
     assert (tokenizer.continuation("17", " 3"), tokenizer.continuation("17", "3")) == ((9,), (4,))
+
+
+def load(folder):
+    return Tokenizer(folder, json.loads((folder / "config.json").read_text()))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", tokenizer_cases.CASES)
+def test_ids_are_those_of_transformers(tmp_path, name):
+    tokenizer = load(tokenizer_cases.write(name, tmp_path))
+    wanted = json.loads((tiny.DATA / "tokens.json").read_text())[name]
+    assert [list(tokenizer.encode(text)[0]) for text in tokenizer_cases.TEXTS] == wanted["ids"]
+    if "bert" in name:
+        assert list(map(list, tokenizer.encode(*tokenizer_cases.PAIR))) == wanted["pair"]
+
+
+def test_the_echo_shows_where_words_start(tmp_path):
+    tokenizer = load(tokenizer_cases.write("llama", tmp_path))
+    assert list(map(tokenizer.spell, tokenizer.encode("the x")[0])) == ["<s>", "▁the", "▁", "x"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tokenizer_class": "CodeLlamaTokenizer"}, "CodeLlamaTokenizer is not implemented"),
+        ({"split_special_tokens": True}, "split_special_tokens"),
+        ({"added_tokens_decoder": {"9999": {"content": "<far>"}}}, "'<far>' cannot have the id 9999"),
+    ],
+)
+def test_what_cannot_be_matched_is_refused(tmp_path, settings, message):
+    (tokenizer_cases.write("llama", tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -31,7 +32,7 @@ def headgate(checkpoint, tmp_path, monkeypatch, capsys):
 
     def run(line, code=0):
         try:
-            found = main(line.replace("MODEL", str(checkpoint("gpt2"))).split())
+            found = main([word.replace("MODEL", str(checkpoint("gpt2"))) for word in shlex.split(line)])
         except SystemExit as stop:
             found = stop.code
         output = capsys.readouterr()
@@ -191,8 +192,56 @@ def test_as_a_process_it_pipes_plain_text_and_caches_programs(headgate, checkpoi
     done = run(checkpoint("gpt2"))
     assert done.returncode == 0 and b"baseline" in done.stdout
     assert not set(b"\r\x1b") & set(done.stdout + done.stderr)
-    assert len(os.listdir(tmp_path / "jax_headgate")) > 3
+    cached = sorted((tmp_path / "jax_headgate").glob("*-cache"))
+    assert len(cached) >= 3
+
+    for path in cached:
+        os.truncate(path, 10)
+    done = run(checkpoint("gpt2"))
+    assert done.returncode == 0 and b"cache" not in done.stderr
+    assert all(path.stat().st_size > 10 for path in cached if path.exists())
 
     offline = run("gpt2", HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "hub"))
     assert offline.returncode == 1 and b"Traceback" not in offline.stderr
     assert b"no network" in offline.stderr.splitlines()[-1]
+
+
+def test_a_folder_serves_one_run_at_a_time(headgate, tmp_path):
+    (tmp_path / "out").mkdir()
+    hold = "import filelock\nwith filelock.FileLock('out/.headgate-lock'): print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        for line in ("ablate MODEL rows.csv --heads 0.0", "prune MODEL --heads 0.0"):
+            assert "another run is using out" in headgate(f"{line} --out out --overwrite", 1)
+        other.kill()
+    headgate("ablate MODEL rows.csv --heads 0.0 --out out")
+    assert sorted(os.listdir("out")) == ["effects.png", "heads.csv", "report.html", "run.json", "scores.npz"]
+
+
+def test_only_files_that_a_run_wrote_are_removed(headgate, tmp_path):
+    headgate("sweep MODEL rows.csv --out out")
+    mine = ["curve.png", "model_backup.safetensors", "progress-my-notes.sqlite", "progress-my-notes.sqlite.bak"]
+    for name in mine:
+        (tmp_path / "out" / name).write_text("mine")
+    headgate("ablate MODEL rows.csv --heads 0.0 --out out --overwrite")
+    assert not (tmp_path / "out/heatmap.png").exists()
+    headgate("prune MODEL --heads 0.0 --out out --overwrite")
+    assert sorted(os.listdir("out")) == sorted([*mine, "config.json", "model.safetensors", "tokenizer.json"])
+
+
+def test_two_spellings_of_a_model_are_one_run(headgate):
+    headgate("ablate MODEL rows.csv --heads 0.0@-1 --out out")
+    before = stored()[1]
+    headgate("ablate MODEL/ rows.csv --heads 0.0@-1 --out out")
+    assert stored()[1] == before and before[0]["set"] == "without 0.0@-1"
+
+
+def test_a_file_with_no_header_in_a_code_page_with_a_bad_row(headgate, tmp_path):
+    (tmp_path / "odd.csv").write_bytes("w5;w6;w4;é\nw5;w7;zebra;x\nw8;w9;w4;x\n".encode("cp1252"))
+    line = "ablate MODEL odd.csv --heads 0.0 --prompt '{1} {2}' --columns answer=3 --out out"
+    assert "--encoding cp1252" in headgate(line, 1)
+    assert "row 2" in headgate(f"{line} --encoding cp1252", 1)
+    assert "1 of 3 rows were left out: row 2" in headgate(f"{line} --encoding cp1252 --skip-bad-rows")
+    wanted = plain.metric([{"prompt": ids, "answer": [4]} for ids in ([5, 6], [8, 9])])
+    np.testing.assert_allclose(hg.load_run("out").baseline_per_example, wanted, atol=2e-5)
+    assert stored()[0]["settings"]["skipped_rows"][0]["row"] == 2

@@ -76,3 +76,18 @@ def test_a_function_is_known_by_what_it_computes(tmp_path, launched):
     assert (effect(), bool(launched)) == (-6, True)
     assert (effect(), bool(launched)) == (-6, False)
     assert (effect(scale=2.0), effect(held=3.0), effect(given=4.0)) == (-12, -18, -24)
+
+
+@pytest.mark.parametrize("damage", ["not a database", "cut off", "a changed number"])
+def test_damaged_progress_is_done_again(tiny_model, tmp_path, launched, damage):
+    experiment = tiny_model().experiment(ROWS, devices=1, resume=tmp_path)
+    baseline = hg.sweep(experiment).baseline_per_example
+    (path,) = tmp_path.iterdir()
+    data = path.read_bytes()
+    changed = data.replace(baseline[:1].tobytes(), np.float32(7).tobytes())
+    path.write_bytes({"not a database": b"text" * 999, "cut off": data[:5000], "a changed number": changed}[damage])
+    assert path.read_bytes() != data
+    np.testing.assert_allclose(hg.sweep(experiment).per_example, plain.STORED["zero"], atol=5e-5)
+    launched.clear()
+    hg.sweep(experiment)
+    assert not launched

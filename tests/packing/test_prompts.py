@@ -1,5 +1,8 @@
 """Metrics, ablations and packing on the tiny GPT-2, against a plain NumPy loop."""
 
+from dataclasses import dataclass
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
@@ -9,8 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_headgate as hg
+from jax_headgate._networks.attention.tiling import Tiling
 from jax_headgate._packing.blocks import make_blocks
 from jax_headgate._packing.forest import Forest
+from jax_headgate._scores.reading import example_rows
 
 ROWS = tiny.rows("causal")
 OFF = plain.off((0, 1), (2, 3))
@@ -161,3 +166,69 @@ def test_labels_go_by_name_or_number(tiny_model):
     rows = [{"prompt": "w5", "answer": answer} for answer in ("high", " HIGH", "2", 2, "low")]
     study = tiny_model("bert_classifier").experiment(rows)._source.study
     assert [sample.answers for sample in study.samples] == [((2,),)] * 4 + [((0,),)]
+
+
+def test_an_alternative_that_begins_with_another_counts_once(tiny_model):
+    rows = [{"prompt": "w5 w6", "answer": ["w7 w8", "w7", "w4", "w7 w9 w9"]}]
+    parts = [plain.metric([{"prompt": [5, 6], "answer": ids}])[0] for ids in ([4], [7])]
+    assert ablated(tiny_model().experiment(rows))[0] == pytest.approx(np.logaddexp(*parts), abs=2e-5)
+
+
+def test_each_experiment_has_its_metric_as_it_was_when_it_was_made(tiny_model):
+    @dataclass
+    class Logit:  # Not hashable.
+        tokens: np.ndarray
+
+        def __call__(self, logits, index):
+            return logits[jnp.asarray(self.tokens)[index]] - logits[0]
+
+    metric = Logit(np.full(4, 3))
+    first = tiny_model().experiment(ROWS, metric=metric)
+    metric.tokens[:] = 7
+    second = tiny_model().experiment(ROWS, metric=metric)
+    for experiment, token in ((second, 7), (first, 3)):
+        np.testing.assert_allclose(ablated(experiment)[0], last(1.0)[:, token] - last(1.0)[:, 0], atol=2e-5)
+    for targets in ([3, 1, 4, 1], np.array([3, 1, 4, 1])):
+        with pytest.raises(ValueError, match=r"cannot index a Python list.*asarray"):
+            tiny_model().experiment(ROWS, metric=lambda logits, index, targets=targets: logits[targets[index]])
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_nan_stays_in_its_prompt(tiny_model, monkeypatch, tiled):
+    def poison(weight):  # Only the third prompt has token 14, and a logit difference reads no other row.
+        return weight.at[14].set(np.nan) if weight.shape == (24, 16) else weight
+
+    # One block for all prompts, as many short ones get.
+    monkeypatch.setattr("jax_headgate._packing.packer.best_block_size", lambda *_: 32)
+    if tiled:
+        monkeypatch.setattr(Tiling, "plain", lambda _: Tiling(longest_whole=1, size=32))
+    found = hg.ablate(jax.tree.map(poison, tiny_model()).experiment(SINGLE), "0.1").per_example[0]
+    assert np.isnan(found).tolist() == [False, False, True, False]
+    np.testing.assert_allclose(found[:2], plain.effect(SINGLE[:2], plain.off((0, 1))), atol=2e-5)
+
+
+def test_bad_rows_can_be_left_out_and_are_listed(tiny_model):
+    rows = [{"prompt": "w5 w6", "counterfactual": "w5 w7", "answer": "w4"} for _ in range(5)]
+    rows[1]["counterfactual"], rows[2]["prompt"], rows[4]["prompt"] = "w5", "", "w8 w9"
+    with pytest.raises(ValueError, match="row 3"):
+        tiny_model().experiment(rows, ablation="patch")
+    scores = hg.ablate(tiny_model().experiment(rows, ablation="patch", skip_bad_rows=True), "0.1")
+    assert scores.baseline_per_example[2] == pytest.approx(
+        plain.metric([{"prompt": [8, 9], "answer": [4]}])[0], abs=2e-5
+    )
+    assert [entry["row"] for entry in scores.settings["skipped_rows"]] == [2, 3]
+    assert "2 of 5 rows were left out: row 2: the counterfactual has 1 tokens" in repr(scores)
+    assert [number for number, _ in example_rows(scores)] == [1, 4, 5]
+
+    indexed = tiny_model().experiment(rows, ablation="patch", skip_bad_rows=True, metric=lambda _, index: index)
+    assert indexed().tolist() == [0, 3, 4]
+    with pytest.raises(ValueError, match="row 1"):
+        tiny_model().experiment(rows[1:2], ablation="patch", skip_bad_rows=True)
+
+
+def test_an_experiment_takes_the_columns_that_its_errors_suggest(tiny_model):
+    rows = [{"text": "w5 w6", "label": "w4"}]
+    with pytest.raises(ValueError, match=r'columns=\{"prompt": "NAME"'):
+        tiny_model().experiment(rows)
+    found = tiny_model().experiment(rows, columns={"prompt": "text", "answer": "label"})()
+    np.testing.assert_allclose(found, plain.metric([{"prompt": [5, 6], "answer": [4]}]), atol=2e-5)

@@ -97,7 +97,7 @@ def test_padding_after_delimiters_is_not_text(read):
 
 REFUSED = {
     "Windows code page": ("p.csv", CLEAN.encode("cp1252"), "line 2 is not UTF-8.*CSV UTF-8"),
-    "workbook": ("p.xlsx", b"PK\3\4", "xlsx files are not read"),
+    "workbook": ("p.xlsx", b"PK\3\4", "not an .xlsx workbook"),
     "empty": ("p.csv", "\n", "empty"),
     "header only": ("p.csv", "prompt,answer\n", "no prompts"),
     "other names": ("p.csv", "text,label\na,b\n", "no 'prompt' column among 'text', 'label'.*columns="),

@@ -25,6 +25,10 @@ def describe(
     if kind not in FAMILIES:
         raise ValueError(f"the architecture {kind!r} is not implemented; these are: {', '.join(sorted(FAMILIES))}")
     config = Config(settings)
-    network = FAMILIES[kind](NetworkBuilder(config, stored, precision))
+    build = NetworkBuilder(config, stored, precision)
+    network = FAMILIES[kind](build)
+    # `transformers` obeys these in any family. They change the model when false, which `refuse_unread` passes over.
+    config.require("is_causal", network.task in ("causal", "seq2seq"))
+    config.require("is_encoder_decoder", network.task == "seq2seq")
     config.refuse_unread()
-    return network
+    return build.with_stored_names(network)

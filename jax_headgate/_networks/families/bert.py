@@ -1,4 +1,4 @@
-"""BERT and RoBERTa, as masked language models and as classifiers."""
+"""BERT, RoBERTa and XLM-R, as masked language models and as classifiers."""
 
 import jax
 
@@ -97,6 +97,7 @@ def bert(build: NetworkBuilder) -> Network:
 
 
 @family("roberta")
+@family("xlm-roberta")
 def roberta(build: NetworkBuilder) -> Network:
     config = build.config
     tower, context, width, eps = _tower(build, config.get("pad_token_id", 1) + 1)

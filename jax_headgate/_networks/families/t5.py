@@ -68,6 +68,7 @@ def t5(build: NetworkBuilder) -> Network:
         )
 
     tokens = build.matrix("shared.weight", config.get("vocab_size"), width)
+    build.also_stored_as(tokens, "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
     reading = tuple(block("encoder", i, feed(f"encoder.block.{i}.layer.1")) for i in range(n_layers))
     writing = tuple(
         block(stack, i, after)

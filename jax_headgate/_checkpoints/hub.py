@@ -1,0 +1,91 @@
+"""A repository on the Hugging Face hub, with errors that name their true cause."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class Repository:
+    """One commit of a repository. Making it downloads those of the `small_files` that it has."""
+
+    def __init__(self, name: str, revision: str | None, small_files: Sequence[str]) -> None:
+        import huggingface_hub
+
+        self.name, self._asked = name, revision
+        with self._explaining():
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(small_files), tqdm_class=_no_bar()
+            )
+        self.folder = Path(str(folder))
+        self.commit = self.folder.name
+
+    def has(self, file: str) -> bool:
+        """Whether the file is published, which must not be judged by what happens to be in the cache."""
+        import huggingface_hub
+
+        if (self.folder / file).is_file():
+            return True
+        # Recent clients keep each commit's list of files, and so can answer offline.
+        if hasattr(huggingface_hub, "get_cached_repo_tree"):
+            with suppress(huggingface_hub.errors.CachedRepoTreeNotFoundError):
+                entries = huggingface_hub.get_cached_repo_tree(self.name, revision=self.commit)
+                return file in [entry.path for entry in entries]
+        with self._explaining():
+            return file in huggingface_hub.list_repo_files(self.name, revision=self.commit)
+
+    def download(self, file: str) -> None:
+        import huggingface_hub
+
+        with self._explaining():
+            huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not type(error).__module__.startswith(("huggingface_hub", "http")):
+                raise
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> OSError:
+        from huggingface_hub import errors, get_token
+
+        # The client reports many refusals as cache misses, with the refusal as their cause.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        response = getattr(cause, "response", None)
+        status = getattr(response, "status_code", None)
+        said = "" if response is None else response.headers.get("X-Error-Message", "").casefold()
+        if status == 401 and get_token() and any(word in said for word in ("credentials", "token")):
+            return PermissionError("the hub does not accept your token: run `hf auth login` again, or unset HF_TOKEN")
+        if isinstance(cause, errors.GatedRepoError):
+            return PermissionError(f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`")
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return FileNotFoundError(f"{self.name} has no revision {self._asked!r} on the hub")
+        if status == 429:
+            return ConnectionError(
+                f"cannot download {self.name}: the hub's rate limit is reached. Wait a few minutes, or run "
+                "`hf auth login` for a higher one"
+            )
+        if status is not None and status >= 500:
+            return ConnectionError(f"cannot download {self.name}: the hub is down (status {status}). Try again later")
+        at = f" at revision {self._asked!r}" if self._asked else ""
+        if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+            return FileNotFoundError(
+                f"the model {self.name} is not a folder, and was not found on the hub{at} or is private"
+            )
+        return ConnectionError(
+            f"cannot download {self.name}{at}, and the cache lacks part of it: no network connection to the hub "
+            f"({type(cause).__name__}); connect, or give a folder"
+        )
+
+
+def _no_bar() -> type:
+    """The hub would draw a bar for the small files on every load, even from its cache."""
+    from huggingface_hub.utils import tqdm
+
+    class NoBar(tqdm):
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})
+
+    return NoBar

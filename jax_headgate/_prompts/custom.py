@@ -1,0 +1,53 @@
+"""A metric of the user's own."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._transform.versions import opened
+
+MetricFunction = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class CustomMetric:
+    """The function as it was when the experiment was made.
+
+    It is traced at once, so a later change to its closure or attributes reaches only later experiments. Each
+    of these is equal only to itself, and so has programs of its own.
+    """
+
+    def __init__(self, function: MetricFunction, n_outputs: int) -> None:
+        self._function, self._n_outputs = function, n_outputs
+        self.name = getattr(function, "__name__", "function")
+        self._arguments = jax.ShapeDtypeStruct((n_outputs,), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
+        try:
+            with jax.default_matmul_precision("highest"):
+                traced = jax.make_jaxpr(lambda logits, index: jnp.asarray(function(logits, index)))(*self._arguments)
+        except (jax.errors.TracerIntegerConversionError, jax.errors.TracerArrayConversionError) as error:
+            raise ValueError(
+                "metric(logits, index) is traced by JAX, so its arguments cannot index a Python list or go into "
+                "NumPy: make the list an array, as in jax.numpy.asarray(targets)[index], and use jax.numpy"
+            ) from error
+        if shape := traced.out_avals[0].shape:
+            raise ValueError(f"metric(logits, index) must return one number, not an array of shape {shape}")
+        self._jaxpr = opened(traced)[0]
+        # A NumPy array may be changed in place.
+        self._consts = [np.array(const) if isinstance(const, np.ndarray) else const for const in traced.consts]
+
+    def __call__(self, logits: jax.Array, index: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(self._jaxpr, self._consts, logits, index)[0].astype(jnp.float32)
+
+    @property
+    def n_values(self) -> int:
+        """How many numbers it computes for one example: an upper estimate of the memory that it needs."""
+        return sum(math.prod(getattr(var.aval, "shape", ())) for eqn in self._jaxpr.eqns for var in eqn.outvars)
+
+    def as_text(self) -> str:
+        """The program that it lowers to, constants included."""
+        return jax.jit(lambda logits, index: self(logits, index)).lower(*self._arguments).as_text()
+
+    def __reduce__(self) -> tuple[type, tuple[MetricFunction, int]]:
+        return CustomMetric, (self._function, self._n_outputs)

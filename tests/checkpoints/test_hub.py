@@ -1,0 +1,107 @@
+"""The hub's client against a small server of our own, on the loopback address."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import numpy as np
+import pytest
+import tiny
+from huggingface_hub import constants
+from safetensors.numpy import load_file, save
+
+import jax_headgate as hg
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `server.files` as the repository `own/model`, or answers everything with `server.refusal`."""
+
+    def do_GET(self):
+        files, path = self.server.files, self.path.partition("?")[0]
+        name = path.rpartition("/")[2]
+        if self.server.refusal:
+            self.reply(*self.server.refusal)
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()
+            ]
+            self.reply(200, {}, json.dumps(entries).encode())
+        elif "/api/" in path:
+            siblings = [{"rfilename": name} for name in files]
+            self.reply(200, {}, json.dumps({"id": "own/model", "sha": COMMIT, "siblings": siblings}).encode())
+        elif name in files:
+            self.reply(200, {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": COMMIT}, files[name])
+        else:
+            self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.refusal = {}, None
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_token")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (404, {"X-Error-Code": "RevisionNotFound"}, "has no revision 'step7'"),
+        (404, {"X-Error-Code": "RepoNotFound"}, "not found on the hub at revision 'step7'"),
+        (403, {"X-Error-Code": "GatedRepo"}, "is gated"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "does not accept your token"),
+        (429, {}, "rate limit"),
+        (503, {}, r"hub is down \(status 503\)"),
+    ],
+)
+def test_a_refusal_is_named(hub, status, headers, message):
+    hub.refusal = status, headers
+    with pytest.raises(OSError, match=message):
+        hg.load_model("own/model", revision="step7")
+
+
+def test_one_file_is_preferred_to_shards_whatever_is_cached(hub, tmp_path):
+    stored = tiny.stored("llama")
+    shards = tiny.write(tmp_path / "shards", stored["config"], stored["shapes"], shards=2)
+    hub.files = {path.name: path.read_bytes() for path in shards.iterdir()}
+    single = {name: weight for path in shards.glob("*.safetensors") for name, weight in load_file(path).items()}
+    hub.files["model.safetensors"] = save(single)
+    for path in shards.glob("*.safetensors"):
+        hub.files[path.name] = save({name: 2 * weight for name, weight in load_file(path).items()})
+
+    huggingface_hub.snapshot_download("own/model", ignore_patterns="model.safetensors")
+    logits = hg.load_model("own/model")([tiny.rows("causal")[0]["prompt"]])[0]
+    np.testing.assert_allclose(logits, stored["logits"], atol=5e-5)
+
+
+def test_with_only_pickles_the_message_says_how_to_convert_them(hub):
+    hub.files = {"config.json": json.dumps(tiny.stored("gpt2")["config"]).encode(), "pytorch_model.bin": b"pickle"}
+    with pytest.raises(
+        FileNotFoundError, match=rf"GPT2LMHeadModel.from_pretrained\('own/model', revision='{COMMIT}'\)"
+    ):
+        hg.load_model("own/model")
