@@ -43,14 +43,14 @@ class Choices:
             return None
         unindexed = cls(paths, pointer, None)
         pointed = [(unindexed._pointed(record), unindexed._labelled(record)) for record in records]
-        values = [value for value, _ in pointed if value]
-        if not values:
-            return None
-        if not all(re.fullmatch(r"[0-9]{1,9}", value) for value in values):
+        filled = [(value, choices) for value, choices in pointed if value]
+        numbers = [(value, choices) for value, choices in filled if re.fullmatch(r"[0-9]{1,9}", value)]
+        # A stray cell must not turn a column of indices into text, so the others decide. It is refused later.
+        if 2 * len(numbers) < len(filled) or not filled:
             wanted = "choices" in columns or (key(pointer) != "answer" and "answer" not in columns)
-            return unindexed if wanted else None
-        pointed = [(value, choices) for value, choices in pointed if value and choices]
+            return unindexed if wanted and filled else None
         # With no row left, `split` says what is wrong with each.
+        pointed = [(value, choices) for value, choices in numbers if choices]
         if all(value in choices for value, choices in pointed):
             return unindexed  # The file's own labels are numbers.
         first_index = _first_index(pointer, pointed)
@@ -78,7 +78,10 @@ class Choices:
 
     def _pointed(self, record: Record) -> str:
         value = plain(lookup(record, self.pointer))
-        return "" if value is ABSENT or value is None else str(value).strip()
+        if value is ABSENT or value is None:
+            return ""
+        # pandas writes 1 as 1.0 in a column that has ever had a gap.
+        return re.sub(r"^([0-9]+)\.0+$", r"\1", str(value).strip())
 
     def _labelled(self, record: Record) -> dict[str, object]:
         """The choices by their labels: the file's own, or else A, B, C."""

@@ -135,7 +135,7 @@ def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> t
     paths, causes = layout.paths, []
     if layout.sentences is not None and is_empty(lookup(record, paths["prompt"])):
         paths = {name: path for name, path in {**paths, **layout.sentences}.items() if path and name != "prompt"}
-    found = {name: (path, plain(lookup(record, path))) for name, path in paths.items()}
+    found = {name: (_called(path), plain(lookup(record, path))) for name, path in paths.items()}
     parts: dict[str, Cell] = {"prompt": ""}
 
     try:
@@ -172,6 +172,11 @@ def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> t
     return parts, causes
 
 
+def _called(path: str) -> str:
+    """A column's name in a message."""
+    return f"column {path}" if path.isdecimal() else path
+
+
 def _built(record: Record, wanted: Wanted) -> str:
     """The pattern, with each column's text in its place."""
     text = ""
@@ -180,9 +185,9 @@ def _built(record: Record, wanted: Wanted) -> str:
         if field is not None:
             value = plain(lookup(record, field))
             if is_empty(value):
-                raise ValueError(f"{field} is empty")
+                raise ValueError(f"{_called(field)} is empty")
             try:
                 text += as_text(value)
             except ValueError as error:
-                raise ValueError(f"{field} {error}") from None
+                raise ValueError(f"{_called(field)} {error}") from None
     return text

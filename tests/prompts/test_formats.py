@@ -154,6 +154,7 @@ COLOURS = ["red", "green", "blue"]
         ({"choices": COLOURS}, "answer", [0, 1], None),
         ({"options": json.dumps(COLOURS)}, "label", ["3", "2"], None),
         ({"option1": "red", "option2": "green", "option3": "blue"}, "answer", [3, 2], None),
+        ({"choices": COLOURS}, "answer", ["0.0", 1.0], None),
         (dict(zip("ABC", COLOURS)), "answer", [0, 1], None),
         ({"choices": {"text": COLOURS, "label": ["A", "B", "C"]}}, "answerKey", ["A", "B"], None),
         ({"endings": COLOURS}, "gold", [1, 1], {"answer_from_0": "gold"}),
@@ -178,6 +179,8 @@ def test_an_answer_beside_choices_is_scored_as_written_unless_it_is_an_index():
     for choices, values in ((COLOURS, (1, 2)), (["1", "0"], (0, 1)), (COLOURS, (0, 3))):
         with pytest.raises(ValueError, match=r"cannot tell whether 'answer' counts.*answer_from_0"):
             answers(choices, *values)
+    with pytest.raises(ValueError, match="row 3: answer is 'n/a', which points to none"):
+        answers(COLOURS, 0, 1, "n/a")
     with pytest.raises(ValueError, match="row 1: choices must be a list"):
         answers("['red' 'green']", 0)
 
