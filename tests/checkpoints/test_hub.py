@@ -9,7 +9,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiny
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from safetensors.numpy import load_file, save
 
 import jax_headgate as hg
@@ -61,7 +61,7 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
         monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_token")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
