@@ -1,8 +1,12 @@
 """Switch attention heads off in any JAX model, and find out which ones it needs."""
 
 from ._analysis.ablate import ablate as ablate
+from ._analysis.attention import attention as attention
 from ._analysis.circuit import circuit as circuit
+from ._analysis.direct import direct as direct
+from ._analysis.kinds import head_kinds as head_kinds
 from ._analysis.pairs import pairs as pairs
+from ._analysis.paths import paths as paths
 from ._analysis.pruning import least_important as least_important
 from ._analysis.rank import rank as rank
 from ._analysis.shapley import shapley as shapley

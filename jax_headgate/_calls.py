@@ -12,7 +12,7 @@ from ._heads import blend
 from ._precision import Matrix
 from ._programs import Axes, compiled, under_a_transform
 from ._pytrees import PyTree
-from ._stages import Call, Key, Site, Stage
+from ._stages import Call, EdgeSite, Key, Offsets, Site, Stage
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ def project(heads: jax.Array, projection: Matrix) -> tuple[jax.Array]:
 
 def ungated(site: Site) -> Stage:
     """The site with every gate at 1."""
+    if isinstance(site, EdgeSite):
+        return Stage(_no_offsets, (), site.writes)
     if site.projection is None:
         return Stage(_unchanged, (site.heads,), site.writes)
     return Stage(project, (site.heads, site.projection), site.writes)
@@ -44,11 +46,21 @@ def ungated(site: Site) -> Stage:
 
 def gated(site: Site) -> Stage:
     """The site with the gates under `GatesOf(site)`."""
+    if isinstance(site, EdgeSite):
+        return Stage(_offsets, (GatesOf(site), *site.changes), site.writes)
     return Stage(_gate, (site.heads, GatesOf(site), site.reference, site.projection), site.writes)
 
 
-def gated_in_one_head(site: Site) -> Stage:
-    """Like `gated`, if the heads are as in the baseline. It reads the baseline's result, and corrects it."""
+def gated_in_one_head(site: Site, changed: Collection[Key]) -> Stage:
+    """Like `gated`, where only the gate under `OnlyHeadOf(site)` is not 1.
+
+    `changed` are the keys of the values that differ from the baseline's.
+    """
+    if isinstance(site, EdgeSite):
+        return Stage(_one_offset, (GatesOf(site), OnlyHeadOf(site), *site.changes), site.writes)
+    if site.projection is None or site.heads in changed:
+        return gated(site)
+    # This reads the baseline's result, and corrects it.
     reads = site.heads, GatesOf(site), site.reference, site.projection, site.result, OnlyHeadOf(site)
     return Stage(_project_change, reads, site.writes)
 
@@ -80,6 +92,24 @@ def _project_change(
     return (before + rows.multiply(change, input_axis=0),)
 
 
+def _no_offsets() -> tuple[None]:
+    return (None,)
+
+
+def _offsets(gates: jax.Array, *blocks: jax.Array) -> tuple[Offsets]:
+    changes = jnp.concatenate(blocks)
+    shares = rearrange(1 - gates, "token (receiver sender) -> token receiver sender", sender=len(changes))
+    if len(shares) == 1:
+        return (Offsets(jnp.einsum("rs,stw->rtw", shares[0], changes, precision="highest")),)
+    return (Offsets(jnp.einsum("trs,stw->rtw", shares, changes, precision="highest")),)
+
+
+def _one_offset(gates: jax.Array, index: jax.Array, *blocks: jax.Array) -> tuple[Offsets]:
+    changes = jnp.concatenate(blocks)
+    receiver, sender = jnp.divmod(index, len(changes))
+    return (Offsets((1 - gates[:, index, None]) * changes[sender], receiver),)
+
+
 class _Operation(NamedTuple):
     fn: Callable[..., tuple[PyTree, ...]]
     arguments: tuple[int | None, ...]
@@ -106,7 +136,8 @@ class _Fused:
     def __name__(self) -> str:
         """What JAX's logs and profiles call the program."""
         names = (getattr(operation.fn, "__name__", type(operation.fn).__name__) for operation in self.operations)
-        return "_".join(name.strip("_") for name in names)
+        # It is part of a file's name in the cache of compiled programs.
+        return "_".join(name.strip("_") for name in names)[:100]
 
 
 # An ungated site with nothing to project. As a program it would only copy its heads.

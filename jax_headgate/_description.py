@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 import jax
 from jax.typing import DTypeLike
@@ -14,15 +15,19 @@ from ._checkpoints.loading import hollow, materialise
 from ._checkpoints.pruned import write_pruned
 from ._checkpoints.tensors import check_tensors
 from ._checkpoints.tokenizer import Tokenizer
-from ._layout import HeadNames
+from ._edges import site_parts
+from ._given import GivenArrays, are_arrays, given_tables
+from ._layout import HEADS_ONLY, HeadNames, Layout
 from ._networks.families import describe
 from ._networks.network import Network
+from ._packing.source import gated_layout
 from ._precision import Precision
 from ._prompts import Row
-from ._prompts.custom import CustomMetric, MetricFunction
+from ._prompts.custom import CustomMetric
+from ._prompts.positions import NamedPositions
 from ._prompts.rows import BadRows, Problems
 from ._prompts.samples import RowTokenizer, Sample
-from ._prompts.study import Study, check_rows, check_samples, row_label
+from ._prompts.study import NEED_ANSWERS, Question, Study, check_reference, check_rows, check_samples, row_label
 from ._references import WITH_COUNTERFACTUALS
 
 ModelName = str | os.PathLike[str]
@@ -68,51 +73,62 @@ class ModelDescription:
     def study(
         self,
         rows: Sequence[Row],
-        ablation: str,
-        metric: str | MetricFunction,
-        bos: bool,
-        verbatim: bool,
+        question: Question,
         skipped: Problems | None = None,
+        reference: Sequence[Row] | GivenArrays | None = None,
     ) -> Study:
         """Tokenise rows for this model, and check that they can answer the question.
 
         With `skipped`, the rows that have been left out so far, more may be left out instead of being refused.
         """
-        fixed = CustomMetric(metric, self.outline.readout.weight.shape[0]) if callable(metric) else metric
+        self.layout(question.parts)
         left_out = list(skipped or ())
         while True:
             try:
-                return self._study(rows, ablation, fixed, bos, verbatim, left_out)
+                study = self._study(rows, question, left_out, reference is not None)
+                break
             except BadRows as error:
                 bad = {number for number, _ in error.problems}
                 rows = [row for row in rows if row.number not in bad]
                 if skipped is None or not rows:
                     raise
                 left_out += error.problems
+        if reference is None:
+            return study
+        if are_arrays(reference):
+            return self._with_arrays(study, cast(GivenArrays, reference))
+        return self._with_other_prompts(study, question, cast(Sequence[Row], reference))
 
-    def _study(
-        self,
-        rows: Sequence[Row],
-        ablation: str,
-        metric: str | CustomMetric,
-        bos: bool,
-        verbatim: bool,
-        skipped: Problems,
-    ) -> Study:
-        check_rows(rows, ablation, metric)
+    def layout(self, parts: tuple[str, ...]) -> Layout:
+        """Of an experiment with these parts. It refuses those that the model does not have."""
+        return gated_layout(self.outline, parts)
+
+    def _study(self, rows: Sequence[Row], question: Question, skipped: Problems, has_reference: bool) -> Study:
+        check_rows(rows, question, has_reference)
+        ablation, metric = question.ablation, question.metric
         used = [replace(row, wrong_answers=()) for row in rows] if metric == "loss" else rows
-        tokenize = RowTokenizer(self.outline, lambda: self.tokenizer, bos, verbatim)
-        samples = tokenize(
-            used, answers=metric in ("logprob", "accuracy", "loss"), counterfactuals=ablation in WITH_COUNTERFACTUALS
-        )
+        tokenize = RowTokenizer(self.outline, lambda: self.tokenizer, question.bos, question.verbatim)
+        counterfactuals = ablation in WITH_COUNTERFACTUALS and not has_reference
+        samples = tokenize(used, answers=metric in (*NEED_ANSWERS, "loss"), counterfactuals=counterfactuals)
+        names = NamedPositions.find(rows, [sample.prompt.tokens for sample in samples], lambda: self.tokenizer)
+        if question.restore:
+            samples = [
+                replace(one, prompt=one.counterfactual or one.prompt, counterfactual=one.prompt) for one in samples
+            ]
+
+        fixed = CustomMetric(metric, self.outline.readout.weight.shape[0]) if callable(metric) else metric
         settings: dict[str, object] = {
             "model": self.checkpoint.name,
             "revision": self.checkpoint.revision,
             "ablation": ablation,
-            "metric": metric if isinstance(metric, str) else f"custom: {metric.name}",
-            "bos": bos,
-            "verbatim": verbatim,
+            "metric": fixed if isinstance(fixed, str) else f"custom: {fixed.name}",
+            "bos": question.bos,
+            "verbatim": question.verbatim,
         }
+        if question.parts != HEADS_ONLY:
+            settings["parts"] = list(question.parts)
+        if question.restore:
+            settings["restore"] = True
         if skipped:
             settings["skipped_rows"] = [{"row": number, "cause": cause} for number, cause in sorted(set(skipped))]
         study = Study(
@@ -121,14 +137,37 @@ class ModelDescription:
             samples=tuple(samples),
             labels=tuple(map(row_label, rows)),
             ablation=ablation,
-            metric=metric,
+            metric=fixed,
             settings=settings,
             spell=self.spell,
             row_numbers=tuple(row.number for row in rows),
             skipped=skipped,
+            parts=question.parts,
+            names=names,
         )
         check_samples(study, rows)
         return study
+
+    def _with_arrays(self, study: Study, arrays: GivenArrays) -> Study:
+        if study.ablation != "mean":
+            raise ValueError("arrays stand in for a plain mean: with template ablation, `reference=` must be prompts")
+        layout = self.outline.layout_of(site_parts(study.parts))
+        tables = given_tables(arrays, layout, [(len(study.samples), len(study.positions))] * len(layout))
+        return replace(study, reference=tables, settings={**study.settings, "reference": "given arrays"})
+
+    def _with_other_prompts(self, study: Study, question: Question, rows: Sequence[Row]) -> Study:
+        tokenize = RowTokenizer(self.outline, lambda: self.tokenizer, question.bos, question.verbatim, scored=False)
+        try:
+            # Answers are read where a mean is over their tokens too.
+            answers = study.ablation == "template" or study.task == "seq2seq" or not rows[0].prompt
+            samples = tuple(tokenize(rows, answers, counterfactuals=False))
+            numbers = tuple(row.number for row in rows)
+            other = replace(study, samples=samples, metric="logprob", row_numbers=numbers, skipped=[])
+            check_samples(other, rows)
+        except ValueError as error:
+            raise ValueError(f"in the reference, {error}") from None
+        check_reference(study, other)
+        return replace(study, reference=other, settings={**study.settings, "reference": f"{len(rows):,} other prompts"})
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """The text of each token."""

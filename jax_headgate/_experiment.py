@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 from ._calls import run, with_gates
 from ._engine import Devices, Options, Runner, full_gates
 from ._heads import Values
-from ._layout import Layout
+from ._layout import Layout, count_of
+from ._packing.source import PromptSource
 from ._pytrees import PyTree
 from ._stages import ChainRequest, Site, Source, site_gates
 from ._transform import trace
@@ -124,7 +125,7 @@ class Experiment:
 
     def __repr__(self) -> str:
         return (
-            f"Experiment({len(self.layout.names)} heads in {len(self.layout)} layers, "
+            f"Experiment({count_of(self.layout)}, "
             f"{len(self.examples)} examples, ablation={self._source.settings['ablation']!r})"
         )
 
@@ -154,3 +155,15 @@ def experiment_of(source: Source, options: Options) -> Experiment:
 def running(experiment: Experiment) -> AbstractContextManager[Runner]:
     """How an analysis starts: `with running(experiment) as runner`."""
     return Runner.open(experiment._source, experiment._devices, experiment._options)
+
+
+def pretrained(experiment: Experiment, analysis: str) -> tuple[PromptSource, Devices]:
+    """For an analysis that must know more of the model than a function from gates can tell it."""
+    if not isinstance(experiment._source, PromptSource):
+        raise ValueError(f"{analysis} needs the layers of a model from load_model, which a JAX function does not show")
+    return experiment._source, experiment._devices
+
+
+def with_source(experiment: Experiment, source: Source) -> Experiment:
+    """An experiment that runs where and as this one does."""
+    return experiment_of(source, experiment._options)

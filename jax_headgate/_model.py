@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,17 @@ from ._description import ModelDescription, ModelName
 from ._engine import Devices, Options
 from ._experiment import Experiment, experiment_of
 from ._files import locked
+from ._given import GivenArrays, are_arrays
 from ._heads import Values
-from ._layout import HeadNames, Layout
+from ._layout import HeadNames, Layout, checked_parts, count_of
 from ._networks.network import Network
 from ._packing.source import PromptSource
 from ._programs import compiled
-from ._prompts import Prompts, Wanted, read_rows
+from ._prompts import Prompts, Wanted, read_reference, read_rows
 from ._prompts.custom import MetricFunction
-from ._prompts.study import Study
+from ._prompts.study import Question, Study
 from ._pytrees import node, static
-from ._references import WITH_MEANS
+from ._references import WITH_MEANS, choose_ablation
 
 
 @node
@@ -82,8 +84,11 @@ class Model:
         self,
         prompts: Prompts,
         *,
-        ablation: str = "zero",
+        ablation: str | None = None,
         metric: str | MetricFunction = "logprob",
+        parts: str | Sequence[str] = "head",
+        restore: bool = False,
+        reference: Prompts | GivenArrays | None = None,
         bos: bool = False,
         verbatim: bool = False,
         columns: Mapping[str, str | int] | None = None,
@@ -102,10 +107,15 @@ class Model:
         Experiment(12 heads in 3 layers, 1 examples, ablation='mean')
 
         Args:
-            ablation: `"zero"`, `"mean"`, `"patch"` or `"template"`, as for `Experiment`.
+            ablation: `"zero"`, `"mean"`, `"patch"` or `"template"`, as for `Experiment`. By default it is zero,
+                or patch with `restore`, or mean with `reference`.
             metric: `"logprob"` (the answer's log-probability, minus the wrong answer's if there is one),
-                `"accuracy"`, `"loss"`, `"kl"`, or a JAX function `metric(logits, index)` from one
-                example's `(vocabulary,)` logits after its prompt, and its index, to a number.
+                `"probability"`, `"accuracy"`, `"loss"`, `"kl"`, or a JAX function `metric(logits, index)` from
+                one example's `(vocabulary,)` logits after its prompt, and its index, to a number.
+            parts: what has gates: any of `"head"`, `"mlp"`, `"resid"`, `"q"`, `"k"`, `"v"` and `"pattern"`, as a
+                list or as in `"head,mlp"`; or else `"edge"`.
+            restore: run each counterfactual, and patch from its prompt.
+            reference: other prompts to take means over, read with the same `columns`; or arrays, as for `Experiment`.
             bos: begin each prompt with the beginning-of-sequence token, if the tokenizer does not.
             verbatim: take the space between prompt and answer exactly as written.
             columns, token_ids, prompt, encoding: as for `read_prompts`.
@@ -114,13 +124,22 @@ class Model:
             memory, devices, progress, resume: as for `Experiment`.
         """
         options = Options.checked(memory, devices, progress, resume)
-        rows, skipped = read_rows(prompts, Wanted.checked(columns, token_ids, prompt), encoding, skip_bad_rows)
-        study = self._description.study(rows, ablation, metric, bos, verbatim, skipped if skip_bad_rows else None)
+        ablation = choose_ablation(ablation, restore, reference is not None)
+        question = Question(ablation, metric, bos, verbatim, checked_parts(parts), restore)
+        wanted = Wanted.checked(columns, token_ids, prompt)
+        rows, skipped = read_rows(prompts, wanted, encoding, skip_bad_rows)
+        if reference is not None and not are_arrays(reference):
+            reference = read_reference(cast(Prompts, reference), wanted, encoding)
+        study = self._description.study(rows, question, skipped if skip_bad_rows else None, cast(Any, reference))
         return experiment_on(self._network, study, options)
 
     def __repr__(self) -> str:
         name = self._description.checkpoint.name
-        return f"Model({name!r}, {len(self.layout.names)} heads in {len(self.layout)} layers)"
+        return f"Model({name!r}, {count_of(self.layout)})"
+
+
+def description_of(model: Model) -> ModelDescription:
+    return model._description
 
 
 def experiment_on(network: Network, study: Study, options: Options) -> Experiment:

@@ -17,6 +17,18 @@ WITH_COUNTERFACTUALS = ("patch", "template")
 WITH_MEANS = ("mean", "template")
 
 
+def choose_ablation(ablation: str | None, restore: bool = False, has_reference: bool = False) -> str:
+    """The one that was asked for, or else the one that the other options imply."""
+    if ablation is None:
+        ablation = "patch" if restore else "mean" if has_reference else "zero"
+    check_ablation(ablation)
+    if restore and ablation != "patch":
+        raise ValueError(f"`restore=True` patches from the prompt into its counterfactual, so it cannot use {ablation}")
+    if has_reference and ablation not in WITH_MEANS:
+        raise ValueError(f"{ablation} ablation would ignore `reference=`, which is for mean or template ablation")
+    return ablation
+
+
 def check_ablation(ablation: str) -> None:
     if ablation not in ABLATIONS:
         raise ValueError(f"ablation must be one of {', '.join(ABLATIONS)}, not {ablation!r}")

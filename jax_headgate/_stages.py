@@ -23,7 +23,7 @@ import jax
 import numpy as np
 
 from ._layout import Layout
-from ._pytrees import PyTree
+from ._pytrees import PyTree, node
 
 Key = Hashable
 Gates = TypeVar("Gates", np.ndarray, jax.Array)
@@ -43,7 +43,10 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """Gates the head outputs `heads`, of shape `(*tokens, head, dim)`, and writes them to `result`."""
+    """Gates `heads`, of shape `(*tokens, head, dim)`, and writes them to `result`.
+
+    They need not be the outputs of heads. Queries have the same axes, and an MLP's output is one wide head.
+    """
 
     layer: int
     """The row of gates. Several sites may share one. The head axis follows `Layer.heads`."""
@@ -55,7 +58,8 @@ class Site:
     position: np.ndarray
     """Likewise, each token's index on the position axis; -1 for padding, which has no position."""
     reference: Key | None = None
-    """What stands in at gate 0, broadcasting against the heads; zero if `None`. No site may feed it."""
+    """What stands in at gate 0, broadcasting against the heads; zero if `None`.
+    If a site feeds it, `may_differ` must be given, and `projection` must not."""
     projection: Key | None = None
     """A `Matrix` of `(head, dim, width)`. If given, `result` is the projected `(*tokens, width)`, which lets
     the engine project only one head's change."""
@@ -70,6 +74,27 @@ class Site:
     @property
     def writes(self) -> tuple[Key, ...]:
         return (self.result,)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EdgeSite(Site):
+    """Gates the edges into some receivers, and writes what each must add to the stream that it reads: an `Offsets`,
+    or `None` while all gates are 1. Its "heads" are those edges, by receiver and then by sender."""
+
+    changes: tuple[Key, ...]
+    """Each is `(sender, token, width)`: the reference of what some senders add to the stream, minus what they add."""
+
+    @property
+    def reads(self) -> tuple[Key, ...]:
+        return self.changes
+
+
+@node
+class Offsets:
+    array: jax.Array
+    """`(receiver, token, width)`, or `(token, width)` for just one."""
+    receiver: jax.Array | None = None
+    """The index of that one."""
 
 
 Call = tuple[Stage | Site, ...]
@@ -95,6 +120,8 @@ class Chain:
     redoable_bytes: int = 0
     """The part of that in sites' heads and results. Where it is given, each site must be in one call with the
     stages that write its heads and read its result, so that a rerun short of memory can compute both again."""
+    other_output: Key | None = None
+    """Like `output`, for the run that is patched in, if there is one."""
 
     @property
     def least_bytes(self) -> int:
@@ -155,6 +182,9 @@ class Source(Protocol):
     def positions(self) -> tuple[int, ...]:
         """A label for each index of the position axis: from 0, or negative when counted from the end."""
 
+    def named_positions(self) -> Mapping[str, np.ndarray]:
+        """For each name that the examples give to a token, `(examples,)` indices of the position axis."""
+
     @property
     def causal(self) -> bool:
         """Whether `chains` gains from `ChainRequest.first_position`."""
@@ -176,16 +206,20 @@ class Source(Protocol):
         """Warnings about a model whose metric, with nothing changed, is `baseline`."""
 
 
+def examples_of(site: Site) -> np.ndarray:
+    if site.example is None:
+        raise ValueError(f"gates cannot vary by example: the batch axis of layer {site.layer} is not the example axis")
+    return site.example
+
+
 def site_gates(site: Site, gates: Gates) -> Gates:
     """From `(..., head, examples or 1, positions or 1)` gates to each token's: `(..., *tokens, head)`.
 
     The token axes may be 1. NumPy gates give NumPy gates.
     """
     by_example, by_position = gates.shape[-2] > 1, gates.shape[-1] > 1
-    if by_example and site.example is None:
-        raise ValueError(f"gates cannot vary by example: the batch axis of layer {site.layer} is not the example axis")
     first = np.zeros((1,) * site.position.ndim, np.int32)
-    picked = gates[..., site.example if by_example else first, site.position if by_position else first]
+    picked = gates[..., examples_of(site) if by_example else first, site.position if by_position else first]
     xp = picked.__array_namespace__()
     picked = xp.moveaxis(picked, gates.ndim - 3, -1)
     if by_position:

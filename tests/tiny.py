@@ -15,6 +15,15 @@ def stored(name):
     return json.loads((DATA / "tiny" / f"{name}.json").read_text())
 
 
+def stored_parts(name):
+    return json.loads((DATA / "parts" / f"{name}.json").read_text())
+
+
+def families():
+    """One checkpoint of each."""
+    return sorted(path.stem for path in (DATA / "parts").glob("*.json"))
+
+
 def names():
     return sorted(path.stem for path in (DATA / "tiny").glob("*.json"))
 

@@ -1,19 +1,22 @@
 """What if these heads go, or only these stay?"""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._engine import Dense, full_gates
+from .._engine import EVERYWHERE, Configs, Dense, Runner, full_gates
 from .._experiment import Experiment, running
-from .._layout import HeadNames, Layout, split_names
+from .._layout import HeadNames, noun_of
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Sets
 from . import sets
 from .results import summarise
+from .targets import Targets
 
 _ABLATE = register(Analysis("ablate", "Effect of sets of heads", effects_in_run_json=True))
+_MOST_IN_A_LABEL = 12
 
 
 def ablate(
@@ -27,7 +30,8 @@ def ablate(
 ) -> Scores:
     """Ablate `heads` together, or all heads but `keep`, or try a stack of `gates`. `effect` is `(sets,)`.
 
-    A name such as `"3.8@4"` is a head at one of `experiment.positions`. The list from `Scores.top` serves as names.
+    A name such as `"3.8@4"` is a head at one of `experiment.positions`, and `"3.8@S2"` at a named one. Patterns such
+    as `"9.*"`, and the list from `Scores.top`, serve as names.
 
     >>> hg.ablate(experiment, "0.1,2.3").labels
     ('without 0.1 2.3',)
@@ -39,25 +43,16 @@ def ablate(
     """
     if sum(option is not None for option in (heads, keep, gates)) != 1:
         raise ValueError("give exactly one of heads, keep and gates")
-    layout = experiment.layout
-    settings: dict[str, object] = {}
-    if gates is None:
-        names, chosen = _select(layout, experiment.positions, heads if keep is None else keep)
-        off, kept = (names, None) if keep is None else (None, names)
-        gates = np.where(chosen if keep is None else ~chosen & layout.present[..., None], scale, 1)[None]
-        settings = {"heads": off, "keep": kept, "scale": scale}
-    elif scale:
+    if gates is not None and scale:
         raise ValueError("scale applies to heads or keep; with gates, put the factor in the gates")
-    n_examples, n_positions = len(experiment.examples), len(experiment.positions)
-    stack = full_gates(np.asarray(gates, np.float32), layout, n_examples, n_positions, stacked=True)
-    if not len(stack) or not np.isfinite(stack).all():
-        raise ValueError("gates must hold at least one set, and only finite numbers")
-    labels = [_label(off, kept, scale)] if settings else [f"set {index}" for index in range(len(stack))]
-
     with running(experiment) as runner:
         # Faithfulness needs one more run, with every head off.
-        found = runner.evaluate(Dense(np.concatenate([stack, 0 * stack[:1]]) if faithfulness else stack))
-        effects, details = found.per_example[: len(stack)], {}
+        if gates is None:
+            configs, labels, settings = _of_names(runner, heads, keep, scale, all_off=faithfulness)
+        else:
+            configs, labels, settings = _of_gates(runner, gates, all_off=faithfulness)
+        found = runner.evaluate(configs)
+        effects, details = found.per_example[: len(labels)], {}
         if faithfulness:
             sets.check_contrast(found.baseline, found.per_example[-1])
             details["faithfulness"] = sets.faithfulness(effects, found.per_example[-1]).tolist()
@@ -66,22 +61,45 @@ def ablate(
         )
 
 
-def _select(layout: Layout, positions: Sequence[int], names: HeadNames | None) -> tuple[list[str], np.ndarray]:
-    """The names as the layout spells them, each once; and what they name, as `(layers, heads, positions or 1)`."""
-    parts = [name.partition("@") for name in split_names(names if names is not None else ())]
-    labels = [str(position) for position in positions]
-    chosen = np.zeros((*layout.shape, len(labels) if any(at for _, at, _ in parts) else 1), bool)
-    spelled = []
-    for name, at, position in parts:
-        head = layout.index(name)
-        if at and position not in labels:
-            raise ValueError(f"unknown position in '{name}@{position}': they run from {labels[0]} to {labels[-1]}")
-        chosen[head][labels.index(position) if at else slice(None)] = True
-        spelled.append(layout.name(*head) + at + position)
-    return list(dict.fromkeys(spelled)), chosen
+class _Trial(NamedTuple):
+    configs: Configs
+    labels: list[str]
+    settings: dict[str, object]
 
 
-def _label(off: list[str] | None, kept: list[str] | None, scale: float) -> str:
-    word, names = ("without", off) if kept is None else ("only", kept)
-    label = f"{word} {' '.join(names or ['none'])}"
-    return f"{label}, scale {scale:g}" if scale else label
+def _of_gates(runner: Runner, gates: ArrayLike, all_off: bool) -> _Trial:
+    n_examples, n_positions = len(runner.examples), len(runner.positions)
+    stack = full_gates(np.asarray(gates, np.float32), runner.layout, n_examples, n_positions, stacked=True)
+    if not len(stack) or not np.isfinite(stack).all():
+        raise ValueError("gates must hold at least one set, and only finite numbers")
+    labels = [f"set {index}" for index in range(len(stack))]
+    return _Trial(Dense(np.concatenate([stack, 0 * stack[:1]]) if all_off else stack), labels, {})
+
+
+def _of_names(runner: Runner, heads: HeadNames | None, keep: HeadNames | None, scale: float, all_off: bool) -> _Trial:
+    if not np.isfinite(scale):
+        raise ValueError(f"scale must be a finite number, not {scale}")
+    named, everything = Targets.named(runner, heads if keep is None else keep), Targets.of(runner.layout)
+    # One list of targets serves both runs: the named ones, all at `scale`, and all at 0.
+    n_named, n_all = len(named), len(everything)
+    both = replace(
+        named,
+        heads=np.concatenate([named.heads, everything.heads, everything.heads]),
+        at=np.concatenate([named.at, everything.at, everything.at]),
+    )
+    values = np.repeat([scale if keep is None else 1, scale, 0], [n_named, n_all, n_all])
+    chosen = np.arange(n_named)
+    if keep is not None:
+        # A head that is kept at one position is ablated everywhere, and there set to 1 again.
+        whole, goes = named.at == EVERYWHERE, runner.layout.present
+        goes[tuple(named.heads[whole].T)] = False
+        chosen = np.concatenate([chosen[~whole], n_named + np.flatnonzero(goes[runner.layout.present])])
+    configs = both.in_sets([chosen, n_named + n_all + np.arange(n_all)][: 1 + all_off], values)
+
+    names, noun = named.names, noun_of(runner.layout)
+    listed = (
+        f"{len(names):,} {noun}s" if noun != "head" and len(names) > _MOST_IN_A_LABEL else " ".join(names or ["none"])
+    )
+    label = f"{'without' if keep is None else 'only'} {listed}" + (f", scale {scale:g}" if scale else "")
+    off, kept = (names, None) if keep is None else (None, names)
+    return _Trial(configs, [label], {"heads": off, "keep": kept, "scale": scale, **named.spots.settings})

@@ -8,12 +8,14 @@ import numpy as np
 
 from .._engine import Runner
 from .._experiment import Experiment, running
+from .._layout import noun_of
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Sets
 from .._scores.data import ScoreData
 from .._scores.drawing import RED, beside_random, whole_model
 from . import sets
 from .results import summarise
+from .targets import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -75,7 +77,7 @@ def circuit(
             f"steps and sparsity must be positive, and tolerance between 0 and 1; not {steps}, {sparsity}, {tolerance}"
         )
     fit, held = sets.split(experiment.examples, holdout, seed)
-    heads, rng = np.argwhere(experiment.layout.present), np.random.default_rng(seed)
+    heads, rng = Targets.of(experiment.layout), np.random.default_rng(seed)
     with running(experiment) as runner:
         ends = sets.without(runner, heads, np.ones((1, len(heads)), bool), label="")
         baseline, none = ends.baseline, ends.per_example[0]
@@ -107,10 +109,10 @@ def circuit(
             baseline[held],
             tested[0],
             examples=held,
-            labels=["1 head" if size == 1 else f"{size} heads" for size in sizes],
+            labels=[f"{size} {noun_of(runner.layout)}{'s' * (size != 1)}" for size in sizes],
             settings={"sparsity": sparsity, "tolerance": tolerance, "steps": steps, "seed": seed},
             details={
-                "heads": [runner.layout.name(*heads[index]) for index in sorted(order[:size])],
+                "heads": heads[np.sort(order[:size])].names,
                 "faithfulness": found,
                 "fit_faithfulness": fitted,
                 "held_out": held,
@@ -168,7 +170,7 @@ def _round(
     runner: Runner, logits: np.ndarray, fit: list[int], none: np.ndarray, tolerance: float
 ) -> tuple[list[int], int, float]:
     """All heads, the most needed first; how many of them the circuit has; and its faithfulness on `fit`."""
-    heads = np.argwhere(runner.layout.present)
+    heads = Targets.of(runner.layout)
 
     def keeping(*choices: list[int]) -> np.ndarray:
         off = np.array([~np.isin(range(len(heads)), kept) for kept in choices])

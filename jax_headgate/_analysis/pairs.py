@@ -6,8 +6,8 @@ from .._experiment import Experiment, running
 from .._layout import HeadNames
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Pairs
-from . import sets
-from .results import summarise
+from .results import check_room, summarise
+from .targets import Targets
 
 _PAIRS = register(
     Analysis(
@@ -28,18 +28,20 @@ def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
     >>> hg.pairs(experiment, "0.1,1.2,2.3").effect.shape
     (3, 3)
     """
-    chosen = sets.chosen(experiment.layout, heads, least=2)
-    single = np.eye(len(chosen), dtype=bool)
     with running(experiment) as runner:
-        effects = np.zeros((len(chosen), len(chosen), len(runner.examples)), np.float32)
-        for some in sets.in_slices(np.transpose(np.triu_indices(len(chosen))), runner.layout.present.size):
-            first, second = some.T
-            found = sets.without(runner, chosen, single[first] | single[second], label="pairs")
-            effects[first, second] = effects[second, first] = found.per_example
+        targets = Targets.named(runner, heads, least=2)
+        count = len(targets)
+        check_room(runner, count**2, "name fewer heads")
+        first, second = np.triu_indices(count, 1)
+        sets = [*np.arange(count)[:, None], *np.stack([first, second], axis=1)]
+        found = runner.evaluate(targets.in_sets(sets), label="pairs")
+        alone, together = np.split(found.per_example, [count])
+        effects = np.zeros((count, count, len(runner.examples)), np.float32)
+        effects[first, second] = effects[second, first] = together
         # In place, since for many heads this array is the largest that there is.
-        alone = effects[single]
         for row, own in zip(effects, alone):
             row -= own + alone
-        effects[single] = alone
-        labels = [runner.layout.name(*head) for head in chosen]
-        return summarise(runner, _PAIRS, Pairs, found.baseline, effects, labels=labels)
+        effects[range(count), range(count)] = alone
+        return summarise(
+            runner, _PAIRS, Pairs, found.baseline, effects, labels=targets.names, settings=targets.spots.settings
+        )

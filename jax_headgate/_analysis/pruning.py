@@ -7,12 +7,14 @@ import numpy as np
 
 from .._engine import Runner
 from .._experiment import Experiment, running
+from .._layout import WHOLE_PARTS
 from .._scores import Analysis, Scores, reading, register
 from .._scores.axes import Sets
 from .._scores.data import ScoreData
 from .._scores.drawing import LITERAL, beside_random, drawable, whole_model
 from . import sets
 from .results import summarise
+from .targets import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,7 +72,7 @@ def least_important(
         turn[removed] = range(count)
         turns = np.stack([turn, *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
         off = (turns[:, None] < sizes[:, None]).reshape(-1, len(heads))
-        found = sets.without(runner, heads, off, held, "checking")
+        found = sets.without(runner, Targets.of(layout), off, held, "checking")
         effects = found.per_example.reshape(len(turns), len(sizes), -1)
         metric, *random = (effects + found.baseline).mean(-1, dtype=np.float64).tolist()
         return summarise(
@@ -95,6 +97,10 @@ def _choose(runner: Runner, examples: list[int], sizes: list[int]) -> list[int]:
     present = runner.layout.present
     heads, gradients = np.argwhere(present), runner.gradients(examples, by_example=True)
     removed: list[int] = []
+    # An MLP is alone in its row, where it would always come out as 1. It is set against the other MLPs instead.
+    layers = runner.layout.layers
+    groups = np.array([layer.part if layer.part in WHOLE_PARTS else layer.name for layer in layers])
+    peers = (groups[:, None] == groups).astype(np.float32)
     with runner.progress("scoring", len(sizes)) as advance:
         for size in sizes:
             gates = present.astype(np.float32)
@@ -103,8 +109,8 @@ def _choose(runner: Runner, examples: list[int], sizes: list[int]) -> list[int]:
             if not removed:
                 gradients.check(slopes)
             importance = np.abs(slopes).mean(-1) * gates
-            importance /= np.maximum(np.linalg.norm(importance, axis=1, keepdims=True), 1e-30)
-            order = np.argsort(importance[present], kind="stable").tolist()
-            removed += [index for index in order if index not in removed][: size - len(removed)]
+            importance /= np.maximum(np.sqrt(peers @ (importance**2).sum(axis=1, keepdims=True)), 1e-30)
+            order = np.argsort(importance[present], kind="stable")
+            removed += order[~np.isin(order, removed)][: size - len(removed)].tolist()
             advance(1)
     return removed

@@ -4,52 +4,32 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from .._engine import Dense, Effects, Runner
-from .._layout import HeadNames, Layout
-from .results import standard_error
+from .._engine import Effects, Runner
+from .results import standard_error, stands_out
+from .targets import Targets
 
-Head = tuple[int, int]
-
-_GATES_AT_ONCE = 2**22
-
-
-def chosen(layout: Layout, heads: HeadNames | None, least: int) -> list[Head]:
-    """The named heads, or all."""
-    found = layout.indices(layout.names if heads is None else heads)
-    if len(found) < least:
-        raise ValueError(f"name at least {least} different heads, not {len(found)}")
-    return found
+_ENTRIES_AT_ONCE = 2**21
 
 
 def without(
-    runner: Runner,
-    heads: ArrayLike,
-    off: np.ndarray,
-    examples: Sequence[int] | None = None,
-    label: str = "ablating",
+    runner: Runner, targets: Targets, off: np.ndarray, examples: Sequence[int] | None = None, label: str = "ablating"
 ) -> Effects:
-    """The effect of each row of `off`, `(sets, len(heads))`, which marks the heads to ablate together."""
-    distinct, inverse = np.unique(off, axis=0, return_inverse=True)
-    rows, columns = np.asarray(heads).T
+    """The effect of each row of `off`, `(sets, len(targets))`, which marks the targets to ablate together."""
+    distinct, inverse = np.unique(np.packbits(off, axis=1), axis=0, return_inverse=True)
     parts = []
-    for some in in_slices(distinct, math.prod(runner.layout.shape)):
-        gates = np.ones((len(some), *runner.layout.shape, 1, 1), np.float32)
-        gates[:, rows, columns, 0, 0] = ~some
-        parts.append(runner.evaluate(Dense(gates), examples, label))
+    for some in np.array_split(
+        distinct, min(len(distinct), math.ceil(len(distinct) * len(targets) / _ENTRIES_AT_ONCE))
+    ):
+        sets = [np.flatnonzero(np.unpackbits(bits)) for bits in some]
+        parts.append(runner.evaluate(targets.in_sets(sets), examples, label))
     return Effects(parts[0].baseline, np.concatenate([part.per_example for part in parts])[inverse.ravel()])
-
-
-def in_slices(sets: np.ndarray, n_gates: int) -> list[np.ndarray]:
-    """So many sets at a time that their gates stay small. For all pairs of 1,024 heads, they would take 2 GiB."""
-    return np.array_split(sets, max(1, math.ceil(len(sets) * n_gates / _GATES_AT_ONCE)))
 
 
 def check_contrast(baseline: np.ndarray, none: np.ndarray) -> None:
     """Refuse a faithfulness whose denominator is rounding error, or smaller than its own standard error."""
-    gap, noise = abs(float(none.mean())), float(np.nan_to_num(standard_error(none)))
-    if not gap > max(noise, 1e-4 * float(np.abs(baseline).mean()), 1e-7):
+    if not stands_out(none, baseline):
+        gap, noise = abs(float(none.mean())), float(np.nan_to_num(standard_error(none)))
         raise ValueError(
             f"faithfulness is undefined: its denominator is near zero, since ablating every head changes the "
             f"metric by only {gap:.2g} (standard error {noise:.2g}); use prompts, a metric or an ablation "

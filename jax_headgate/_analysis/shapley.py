@@ -9,9 +9,9 @@ from .._engine import Effects, Runner
 from .._experiment import Experiment, running
 from .._layout import HeadNames
 from .._scores import Analysis, Scores, register
-from .._scores.axes import Heads
 from . import sets
-from .results import head_map, standard_error, summarise
+from .results import standard_error, summarise_each
+from .targets import Targets
 
 _SHAPLEY = register(
     Analysis(
@@ -21,6 +21,8 @@ _SHAPLEY = register(
         may_estimate=True,
     )
 )
+# The runs, and the gates in each, both grow with their number.
+_MOST_PLAYERS = 10_000
 
 
 class _Shares(NamedTuple):
@@ -46,20 +48,21 @@ def shapley(experiment: Experiment, heads: HeadNames | None = None, *, samples: 
     """
     if samples < 4 or samples % 2:
         raise ValueError(f"samples must be even and at least 4, since orders come in pairs; not {samples}")
-    layout = experiment.layout
-    chosen = sets.chosen(layout, heads, least=1)
-    names = [layout.name(*head) for head in chosen]
-    exact = 2 ** len(chosen) <= samples * len(chosen)
     with running(experiment) as runner:
-        runs, values, sampling = _every_subset(runner, chosen) if exact else _sampled(runner, chosen, samples, seed)
-        return summarise(
+        targets = Targets.named(runner, heads, least=1)
+        count, names = len(targets), targets.names
+        exact = count < 64 and 2**count <= samples * count
+        if count > _MOST_PLAYERS:
+            raise ValueError(f"Shapley values are for at most {_MOST_PLAYERS:,} parts, not {count:,}: name a group")
+        runs, values, sampling = _every_subset(runner, targets) if exact else _sampled(runner, targets, samples, seed)
+        return summarise_each(
             runner,
             _SHAPLEY,
-            Heads,
+            targets,
             runs.baseline,
-            head_map(layout, chosen, values.astype(np.float32)),
-            exact=head_map(layout, chosen, np.full(len(chosen), float(exact))) == 1,
-            stderr=head_map(layout, chosen, np.hypot(standard_error(values), sampling)),
+            values.astype(np.float32),
+            exact=exact,
+            stderr=np.hypot(standard_error(values), sampling),
             settings={"heads": names, "samples": samples, "seed": seed},
             details={
                 "total": float(runs.per_example[-1].mean()),
@@ -68,7 +71,7 @@ def shapley(experiment: Experiment, heads: HeadNames | None = None, *, samples: 
         )
 
 
-def _every_subset(runner: Runner, heads: list[sets.Head]) -> _Shares:
+def _every_subset(runner: Runner, heads: Targets) -> _Shares:
     count = len(heads)
     off = (np.arange(2**count)[:, None] >> np.arange(count)) % 2 == 1
     runs = sets.without(runner, heads, off, label="shapley")
@@ -80,7 +83,7 @@ def _every_subset(runner: Runner, heads: list[sets.Head]) -> _Shares:
     return _Shares(runs, weights.T @ runs.per_example, np.zeros(count))
 
 
-def _sampled(runner: Runner, heads: list[sets.Head], samples: int, seed: int) -> _Shares:
+def _sampled(runner: Runner, heads: Targets, samples: int, seed: int) -> _Shares:
     count = len(heads)
     # When each head's turn comes in each order. Errors in an order and its reverse tend to cancel.
     drawn = np.random.default_rng(seed).permuted(np.tile(np.arange(count), (samples // 2, 1)), axis=1)

@@ -1,55 +1,81 @@
 """Which heads matter, and where?"""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
 
-from .._engine import Runner, Singles
+from .._engine import EVERYWHERE, Runner
 from .._experiment import Experiment, running
+from .._layout import HeadNames, Layout, count_of, noun_of, split_names
 from .._scores import Analysis, Scores, register
-from .._scores.axes import Heads, HeadsByPosition
-from .results import head_map, summarise
+from .._scores.axes import HeadsByPosition
+from .results import check_room, head_map, summarise, summarise_each
+from .targets import Spots, Targets
 
 _SWEEP = register(Analysis("sweep", "Effect of each head"))
 _POSITIONS = register(Analysis("positions", "Effect of each head by position"))
 
+MOST_EDGES = 1_000_000
+_FEWER = 'choose some with `only=`, as in `only="*->out"`, or use rank'
 
-def sweep(experiment: Experiment, *, by: Literal["head", "position"] = "head") -> Scores:
-    """Ablate each head on its own, exactly. `effect` is `(layers, heads)`.
+
+def sweep(experiment: Experiment, *, by: Literal["head", "position"] = "head", only: HeadNames | None = None) -> Scores:
+    """Ablate each head, or each of the experiment's other parts, on its own, exactly. `effect` is `(layers, heads)`.
 
     With `by="position"`, ablate each head at each of `experiment.positions` on its own, for an `effect` of
-    `(layers, heads, positions)`. A prompt too short to have a position counts there with an effect of 0.
-    For a pretrained model, `details["tokens"]` has the first prompt's token at each position.
+    `(layers, heads, positions)`. A prompt too short to have a position counts there with an effect of 0. If the prompts
+    name positions, those are used instead. For a pretrained model, `details["tokens"]` has the first prompt's token at
+    each position.
 
     >>> hg.sweep(experiment).effect.shape
     (3, 4)
+    >>> [name for name, _ in sorted(hg.sweep(experiment, only="1.[01]").top())]
+    ['1.0', '1.1']
+
+    Args:
+        only: the names to study, or patterns such as `"mlp.*"`.
     """
     if by not in ("head", "position"):
         raise ValueError(f"by must be 'head' or 'position', not {by!r}")
+    check_size(experiment.layout, only)
+    settings = {} if only is None else {"only": split_names(only)}
     with running(experiment) as runner:
-        return _by_head(runner) if by == "head" else _by_position(runner)
+        targets = Targets.named(runner, settings.get("only"), least=1)
+        if by == "position":
+            return _by_position(runner, targets, settings)
+        check_room(runner, len(targets), _FEWER)
+        found = runner.evaluate(targets.singly(), label="sweep")
+        return summarise_each(runner, _SWEEP, targets, found.baseline, found.per_example, settings=settings)
 
 
-def _by_head(runner: Runner) -> Scores:
-    layout = runner.layout
-    heads = np.argwhere(layout.present)
-    found = runner.evaluate(Singles.of(heads, layout.shape[1]), label="sweep")
-    per_example = head_map(layout, heads, found.per_example)
-    return summarise(runner, _SWEEP, Heads, found.baseline, per_example, exact=layout.present)
+def check_size(layout: Layout, only: HeadNames | None) -> None:
+    """What can be refused before a model's weights are read."""
+    if only is None and sum(len(layer.heads) for layer in layout.layers) > MOST_EDGES:
+        raise ValueError(f"this model has {count_of(layout)}, and a sweep takes at most {MOST_EDGES:,}: {_FEWER}")
 
 
-def _by_position(runner: Runner) -> Scores:
-    layout, labels = runner.layout, [str(position) for position in runner.positions]
-    heads = np.argwhere(layout.present)
-    found = runner.evaluate(Singles.of(heads, layout.shape[1], len(labels)), label="sweep")
+def _by_position(runner: Runner, heads: Targets, settings: Mapping[str, object]) -> Scores:
+    if (heads.at != EVERYWHERE).any():
+        raise ValueError("a sweep by position tries every position: leave out the @ in `only=`, or sweep by head")
+    spots = Spots.every(runner)
+    check_room(runner, len(heads) * len(spots.labels), _FEWER)
+    targets = heads.each_at(spots)
+    found = runner.evaluate(targets.singly(), label="sweep")
+    if noun_of(runner.layout) == "edge":
+        return summarise_each(runner, _POSITIONS, targets, found.baseline, found.per_example, settings=settings)
+
+    per_example = found.per_example.reshape(len(heads), len(spots.labels), -1)
+    studied = head_map(runner.layout, heads.heads, np.ones(len(heads))) == 1
     tokens = runner.position_tokens()
     return summarise(
         runner,
         _POSITIONS,
         HeadsByPosition,
         found.baseline,
-        head_map(layout, heads, found.per_example.reshape(len(heads), len(labels), -1)),
-        exact=layout.present[..., None],
-        labels=labels,
-        details={} if tokens is None else {"tokens": tokens},
+        head_map(runner.layout, heads.heads, per_example),
+        exact=studied[..., None],
+        labels=spots.labels,
+        settings={**settings, **spots.settings},
+        details={} if tokens is None else {"tokens": [tokens[place] for place in spots.places[:, 0]]},
     )

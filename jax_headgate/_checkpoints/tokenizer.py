@@ -27,7 +27,7 @@ class Tokenizer:
                     raise ValueError(f"the added token {content!r} cannot have the id {token['id']} that it lists")
         except Exception as error:  # `tokenizers` raises plain exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._settings = files.settings
+        self._settings, self._added_ids = files.settings, {token["id"] for token in files.added.values()}
         self._pairs_as_tuple = self._tokenizer is not tokenizer
         self.unknown: int | None = self.special("unk_token", "[UNK]", "<unk>")
 
@@ -36,6 +36,10 @@ class Tokenizer:
         named = self._settings.get(setting)
         names = [named["content"] if isinstance(named, dict) else named] if named else usual
         return next((id_ for id_ in map(self._tokenizer.token_to_id, names) if id_ is not None), None)
+
+    def ordinary_ids(self, count: int) -> list[int]:
+        """Those below `count` that stand for text. A model may have spare rows, and special tokens."""
+        return [id_ for id_ in range(count) if id_ not in self._added_ids and self._tokenizer.id_to_token(id_)]
 
     def encode(self, text: str, pair: str | None = None) -> tuple[Ids, Ids]:
         """Ids with the tokenizer's special tokens, and each one's segment."""

@@ -20,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    Job(args).run(
+    job = Job(args)
+    job.check_names(args.heads or args.keep)
+    job.run(
         lambda experiment: ablate(
             experiment, args.heads, keep=args.keep, scale=args.scale, faithfulness=args.faithfulness
         )

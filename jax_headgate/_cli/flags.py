@@ -2,8 +2,12 @@
 
 import json
 import re
+import shlex
 
-_FLAGS = "bos|columns|devices|dtype|encoding|memory|metric|overwrite|prompt|revision|shard|steps|token_ids|verbatim"
+_FLAGS = (
+    "bos|columns|devices|dtype|encoding|memory|metric|only|overwrite|parts|prompt|reference|restore|revision|shard|"
+    "steps|token_ids|verbatim"
+)
 
 
 def with_flags(message: str) -> str:
@@ -24,4 +28,4 @@ def _flag(name: str, value: str) -> str:
         return f"`{name}={value}`"  # A user's own text.
     if isinstance(parsed, dict):
         parsed = ",".join(f"{ours}={yours}" for ours, yours in parsed.items())
-    return f"{flag} {parsed}"
+    return f"{flag} {shlex.quote(parsed) if name == 'only' else parsed}"

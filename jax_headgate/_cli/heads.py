@@ -1,21 +1,41 @@
 """`headgate heads`."""
 
 import argparse
+from pathlib import Path
 
+from .._analysis.kinds import head_kinds
 from .._description import ModelDescription
+from .._layout import count_of
+from .._model import Model
+from .._report import save_run
+from .._scores import reading
 from .options import MODEL_HELP
 
-SUMMARY = "list a model's stacks, layers and heads, without downloading its weights"
-EXAMPLE = "headgate heads google-t5/t5-small"
+SUMMARY = "list a model's stacks, layers and heads, without downloading its weights; or find the kinds of its heads"
+EXAMPLE = "headgate heads google-t5/t5-small\n  headgate heads gpt2 --kinds"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument(
+        "--kinds", action="store_true", help="run the model to find its previous-token, duplicate and induction heads"
+    )
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="for --kinds")
+    parser.add_argument("--out", metavar="DIR", help="with --kinds, store a run for each kind in DIR")
+    parser.add_argument("--overwrite", action="store_true", help="replace different runs in DIR")
 
 
 def run(args: argparse.Namespace) -> None:
-    layout = ModelDescription(args.model, args.revision).outline.layout
-    stacks = dict.fromkeys(layer.stack for layer in layout.layers)
-    print(layout)
-    print(f"{len(layout.names)} heads in {len(layout)} layers; stacks:", ", ".join(stacks))
+    if args.out and not args.kinds:
+        raise ValueError("--out stores what --kinds finds: pass that too")
+    description = ModelDescription(args.model, args.revision)
+    layout = description.outline.layout
+    if not args.kinds:
+        print(layout)
+        print(f"{count_of(layout)}; stacks:", ", ".join(dict.fromkeys(layer.stack for layer in layout.layers)))
+        return
+    kinds = head_kinds(Model(description.load(args.dtype), description))
+    for kind, scores in kinds.items() if args.out else ():
+        save_run(scores, Path(args.out) / kind, command=args.command, overwrite=args.overwrite)
+    print(*(reading.summary(scores, 5) for scores in kinds.values()), sep="\n\n")

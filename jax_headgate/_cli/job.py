@@ -14,13 +14,14 @@ from .._description import ModelDescription
 from .._digest import digest
 from .._engine import Options, rehearse
 from .._experiment import Experiment
-from .._layout import split_names
+from .._layout import checked_parts, split_names
 from .._model import experiment_on
 from .._networks.network import Network
-from .._prompts import Row, Wanted, read_rows
+from .._prompts import Row, Wanted, read_reference, read_rows
 from .._prompts.files import SUFFIXES
 from .._prompts.rows import Problems
-from .._prompts.study import check_rows
+from .._prompts.study import Question, Study, check_rows
+from .._references import choose_ablation
 from .._report import save_run
 from .._scores import Scores
 from .._version import __version__
@@ -31,32 +32,35 @@ BUNDLED_PROMPTS = Path(_prompts.__file__).with_name("ioi.csv")
 # These say where a run happens or how its input was spelt, not what its numbers are.
 _INCIDENTAL = {"out", "overwrite", "memory", "devices", "shard", "distributed", "command", "run"}
 _INCIDENTAL |= {"model", "revision", "prompts", "test", "columns", "token_ids", "prompt", "encoding", "skip_bad_rows"}
+_INCIDENTAL |= {"reference", "graph"}
 
 
 class Job:
     """It does what `load_model` and `Model.experiment` do, but checks the prompts before it reads any weights."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, also: object = None) -> None:
+        """`also` is whatever else the numbers depend on, such as the contents of a file that `args` names."""
         self.args = args
         if args.distributed is not None:
             jax.distributed.initialize(*args.distributed)
         if args.prompts is None and Path(args.model).suffix.lower() in SUFFIXES:
             raise ValueError(f"name the model before the prompts: headgate {args.name} gpt2 {args.model}")
+        args.ablate = choose_ablation(args.ablate, args.restore, args.reference is not None)
+        question = Question(args.ablate, args.metric, args.bos, args.verbatim, checked_parts(args.parts), args.restore)
+        self._wanted = Wanted.checked(args.columns, args.token_ids, args.prompt)
         rows, skipped = self._read(args.prompts or BUNDLED_PROMPTS)
+        reference = None if args.reference is None else read_reference(args.reference, self._wanted, args.encoding)
         last_to_fit = max([rows[-1].number, *(number for number, _ in skipped)])
         if getattr(args, "test", None):
             tests, skipped_tests = self._read(args.test)
             rows += [replace(row, number=row.number + last_to_fit) for row in tests]
             skipped += [(number + last_to_fit, cause) for number, cause in skipped_tests]
         if not args.skip_bad_rows:
-            check_rows(rows, args.ablate, args.metric)  # Before anything is downloaded.
+            check_rows(rows, question, reference is not None)  # Before anything is downloaded.
 
         self.description = ModelDescription(args.model, args.revision)
-        for name in split_names(getattr(args, "heads", None) or getattr(args, "keep", None) or ""):
-            self.description.outline.layout.index(name.partition("@")[0])
-        self.study = self.description.study(
-            rows, args.ablate, args.metric, args.bos, args.verbatim, skipped if args.skip_bad_rows else None
-        )
+        self.layout = self.description.layout(question.parts)
+        self.study = self.description.study(rows, question, skipped if args.skip_bad_rows else None, reference)
         self.holdout: float | Sequence[int] = getattr(args, "holdout", 0.0)
         """A fraction, or the indices of the rows from `--test`."""
         if getattr(args, "test", None):
@@ -64,15 +68,28 @@ class Job:
 
         asked = sorted(item for item in vars(args).items() if item[0] not in _INCIDENTAL)
         model = self.description.checkpoint.identity()
-        self.request = digest(__version__, asked, model, self.study.samples, self.holdout).hex()[:12]
+        others = self.study.reference.samples if isinstance(self.study.reference, Study) else None
+        inputs = self.study.samples, self.study.names, others
+        self.request = digest(__version__, asked, model, inputs, self.holdout, also).hex()[:12]
         """The run's name: equal for two commands only if they would give the same numbers."""
         self.folder = Path(args.out or f"headgate-{args.name}-{self.request[:6]}").expanduser()
 
     def _read(self, path: str | Path) -> tuple[list[Row], Problems]:
-        args = self.args
-        return read_rows(
-            path, Wanted.checked(args.columns, args.token_ids, args.prompt), args.encoding, args.skip_bad_rows
-        )
+        return read_rows(path, self._wanted, self.args.encoding, self.args.skip_bad_rows)
+
+    def check_names(self, names: str | None) -> None:
+        """Refuse an unknown name before the weights are read."""
+        self.layout.indices([name.partition("@")[0] for name in split_names(names or "")])
+
+    def experiment(self, analyse: Callable[[Experiment], object]) -> Experiment:
+        """Say how the first row was read, and load the model for `analyse`."""
+        args, study = self.args, self.study
+        if jax.process_index() == 0:
+            print(f"row {study.row_numbers[0]}:", self.description.show(study.samples[0]))
+            for name, indices in study.names.indices.items():
+                print(f"  {name} is token {indices[0]}, {study.spell(study.samples[0].prompt.tokens)[indices[0]]!r}")
+        options = Options(args.memory, args.devices, progress=True, resume=self.folder, run_name=self.request)
+        return experiment_on(self._load(analyse), study, options)
 
     def run(
         self,
@@ -83,12 +100,9 @@ class Job:
         """`store` writes files of the command's own, in place of `replaced`."""
         args, is_first = self.args, jax.process_index() == 0
         with claimed(self.folder, self.request, args.overwrite, replaced):
-            if is_first:
-                print(f"row {self.study.row_numbers[0]}:", self.description.show(self.study.samples[0]))
-            network = self._load(analyse)
-            options = Options(args.memory, args.devices, progress=True, resume=self.folder, run_name=self.request)
+            experiment = self.experiment(analyse)
             with keeping_progress(self.folder, self.request):
-                scores = analyse(experiment_on(network, self.study, options))
+                scores = analyse(experiment)
                 origin = {"prompts": args.prompts or "bundled", "request": self.request, "version": __version__}
                 scores = replace(scores, settings={**scores.settings, **origin})
                 if is_first:
@@ -98,7 +112,7 @@ class Job:
         if is_first:
             print(f"{scores}\nwrote {self.folder / 'report.html'}")
 
-    def _load(self, analyse: Callable[[Experiment], Scores]) -> Network:
+    def _load(self, analyse: Callable[[Experiment], object]) -> Network:
         """Read the weights. Meanwhile, other threads compile the analysis and import what its report needs."""
         args = self.args
         hollow, options = self.description.hollow(args.dtype), Options(args.memory, args.devices)

@@ -24,7 +24,14 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
     )
 
     add = parser.add_argument_group("experiment").add_argument
-    add("--ablate", choices=ABLATIONS, default="zero", help="what stands in for a head (default: zero)")
+    add("--ablate", choices=ABLATIONS, help="what stands in for a head (default: zero)")
+    add(
+        "--parts",
+        default="head",
+        help="what has gates: any of head, mlp, resid, q, k, v and pattern, such as head,mlp; or edge (default: head)",
+    )
+    add("--restore", action="store_true", help="run each counterfactual, and patch from its prompt")
+    add("--reference", metavar="FILE", help="take means over these prompts instead")
     add(
         "--metric",
         choices=METRICS,

@@ -16,4 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    Job(args).run(lambda experiment: pairs(experiment, args.heads))
+    job = Job(args)
+    job.check_names(args.heads)
+    job.run(lambda experiment: pairs(experiment, args.heads))

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if (args.prompts is None) != (args.fraction is None):
         raise ValueError("--fraction needs PROMPTS to score the heads on, and --heads takes none")
-    if args.ablate != "zero":
+    if args.parts != "head" or args.restore or args.reference:
+        raise ValueError("prune removes heads, so it takes no --parts, --restore or --reference")
+    if args.ablate not in (None, "zero"):
         raise ValueError(f"a removed head gives zero, so prune cannot use --ablate {args.ablate}")
     job = None if args.fraction is None else Job(args)
     description = job.description if job else ModelDescription(args.model, args.revision)

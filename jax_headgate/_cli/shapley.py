@@ -18,4 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    Job(args).run(lambda experiment: shapley(experiment, args.heads, samples=args.samples, seed=args.seed))
+    job = Job(args)
+    job.check_names(args.heads)
+    job.run(lambda experiment: shapley(experiment, args.heads, samples=args.samples, seed=args.seed))

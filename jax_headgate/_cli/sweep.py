@@ -2,18 +2,22 @@
 
 import argparse
 
-from .._analysis.sweep import sweep
+from .._analysis.sweep import check_size, sweep
 from .job import Job
 from .options import add_common
 
-SUMMARY = "ablate each head on its own, exactly"
+SUMMARY = "ablate each head, or each other part, on its own, exactly"
 EXAMPLE = "headgate sweep gpt2 prompts.csv --ablate patch --out results"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common(parser)
     parser.add_argument("--by", choices=("head", "position"), default="head", help="position: also at each token alone")
+    parser.add_argument("--only", metavar="NAMES", help="the only ones to try, such as 9.6,9.9 or 'mlp.*'")
 
 
 def run(args: argparse.Namespace) -> None:
-    Job(args).run(lambda experiment: sweep(experiment, by=args.by))
+    job = Job(args)
+    check_size(job.layout, args.only)
+    job.check_names(args.only)
+    job.run(lambda experiment: sweep(experiment, by=args.by, only=args.only))

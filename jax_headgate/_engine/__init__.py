@@ -1,6 +1,6 @@
 """Runs any source's chains: one sweep loop, one chunker, one backward pass. Analyses see only `Runner`."""
 
-from .configs import Configs, Dense, Singles, full_gates
+from .configs import EVERYWHERE, Configs, Dense, Sparse, full_gates
 from .devices import Devices
 from .evaluate import Effects
 from .gradients import Gradients
@@ -10,6 +10,7 @@ from .rehearsal import Hollow, rehearse
 from .runner import Runner
 
 __all__ = [
+    "EVERYWHERE",
     "Configs",
     "Dense",
     "Devices",
@@ -18,7 +19,7 @@ __all__ = [
     "Hollow",
     "Options",
     "Runner",
-    "Singles",
+    "Sparse",
     "device_memory",
     "full_gates",
     "rehearse",

@@ -30,7 +30,9 @@ Cotangent = list[jax.Array | np.ndarray]
 class Gradients:
     """Differentiates the metric of some examples, at one setting of the gates after another."""
 
-    def __init__(self, context: Context, examples: list[int], by_example: bool) -> None:
+    def __init__(self, context: Context, examples: list[int], by_example: bool, fixed_changes: bool) -> None:
+        """With `fixed_changes`, an edge carries what its sender changes in the baseline, whatever the other gates."""
+        self._fixed_changes = fixed_changes
         self._context, self._wanted = context, examples
         self._n_examples = len(context.source.examples)
         self._chains = context.source.chains(context.devices.request(examples, by_example=by_example))
@@ -58,7 +60,8 @@ class Gradients:
             columns = chain.examples if self.by_example else [index]
             mine = [setting for setting in range(len(gates)) if setting % n_parts in parts]
             for setting in mine:
-                key = digest("gradient", gates[setting], chain.examples, self._wanted, self.by_example, weigh is None)
+                kind = self.by_example, self._fixed_changes, weigh is None
+                key = digest("gradient", gates[setting], chain.examples, self._wanted, kind)
                 found = context.journal.recall(key, partial(self._backward, placed, gates[setting], weigh))
                 metric[setting, chain.examples], slopes[setting][..., columns] = found
                 advance(1 / context.crew.local_share)
@@ -88,7 +91,10 @@ class Gradients:
             return np.ascontiguousarray(np.broadcast_to(shared, (*tokens, shared.shape[-1])))
 
         values = with_gates(placed.fixed, placed.sites, token_gates)
+        fixed = placed.changes if self._fixed_changes else []
+        values.update({key: placed.baseline[key] for key in fixed})
         stages = [fuse(as_stages(call, values), placed.read_after(i)) for i, call in enumerate(placed.gated_calls)]
+        stages = [stage for stage in stages if set(stage.writes).isdisjoint(fixed)]
         for stage in stages:
             values.update(zip(stage.writes, program_of(stage)(*(values[key] for key in stage.reads))))
 
@@ -97,7 +103,7 @@ class Gradients:
         weights[: len(metric)] = np.where(
             np.isin(chain.examples, self._wanted), weigh(metric, chain.examples) if weigh else 1, 0
         )
-        varying = placed.gated_keys | {GatesOf(site) for site in placed.sites}
+        varying = placed.gated_keys.difference(fixed) | {GatesOf(site) for site in placed.sites}
         cotangents = _pull_back(stages, values, varying, {chain.output: [weights]})
         found = [(site, cotangents[GatesOf(site)][0]) for site in placed.sites if GatesOf(site) in cotangents]
 
@@ -107,7 +113,7 @@ class Gradients:
                 continue  # Pruning has left the layer no heads.
             to_gates = np.asarray(to_gates).reshape(-1, to_gates.shape[-1])
             owners = site.example.ravel() if self.by_example and site.example is not None else np.zeros(1, int)
-            np.add.at(slopes[site.layer], (np.array(placed.head_numbers(site))[None], owners[:, None]), to_gates)
+            np.add.at(slopes[site.layer], (placed.head_numbers(site)[None], owners[:, None]), to_gates)
         return [metric, slopes[..., chain.examples] if self.by_example else slopes]
 
 

@@ -34,6 +34,11 @@ class Launcher:
         placed = self._placed
         return self._recalled("baseline", lambda: placed.metric(placed.baseline[placed.chain.output]))
 
+    def other(self) -> np.ndarray:
+        """The metric of the run that is patched in."""
+        placed = self._placed
+        return self._recalled("other", lambda: placed.metric(placed.baseline[placed.chain.other_output]))
+
     def plan(self, members: np.ndarray, n_parts: int) -> list[Chunk]:
         """Chunks for the configurations that are `members`, enough of them for `n_parts` workers."""
         devices, chain, n_sites = self._context.devices, self._placed.chain, len(self._placed.sites)
@@ -43,13 +48,13 @@ class Launcher:
         widest = min(devices.rows // chain.rows, fit, len(self._configs) // n_parts)
         return plan_chunks(starts, n_sites, chain.rows, widest, devices.overhead)
 
-    def complete(self, chunks: list[Chunk], record: Callable[[Chunk, np.ndarray], None]) -> None:
-        """Call `record` with each chunk and its `(configs, examples)` metric."""
+    def complete(self, chunks: list[Chunk], record: Callable[[Chunk, np.ndarray, bool], None]) -> None:
+        """Call `record` with each chunk, its `(configs, examples)` metric, and whether that was recalled."""
         journal, crew, placed = self._context.journal, self._context.crew, self._placed
         waiting = []
         for chunk in chunks:
             if known := journal.get(digest(self._name, chunk.configs)):
-                record(chunk, known[0])
+                record(chunk, known[0], True)
             else:
                 waiting.append(chunk)
         if not waiting:
@@ -63,7 +68,7 @@ class Launcher:
         def land(chunk: Chunk, output: jax.Array) -> None:
             after = np.atleast_2d(placed.metric(output))[: len(chunk.configs)]
             journal.put(digest(self._name, chunk.configs), [after])
-            record(chunk, after)
+            record(chunk, after, False)
 
         def lane(queue: Iterator[Chunk]) -> None:
             flying: deque[tuple[Chunk, jax.Array]] = deque()

@@ -28,6 +28,8 @@ class Runner:
         self.layout = context.source.layout
         self.examples = context.source.examples
         self.positions = context.source.positions
+        self.other_metric = np.full(len(self.examples), np.nan, np.float32)
+        """Of the run that is patched in, for the examples evaluated so far; else NaN."""
 
     @classmethod
     @contextmanager
@@ -40,11 +42,17 @@ class Runner:
 
     def evaluate(self, configs: Configs, examples: Sequence[int] | None = None, label: str = "ablating") -> Effects:
         """The exact effect of each configuration of gates. `label` titles the progress bar."""
-        return evaluate(self._context, configs, self._listed(examples), label, self._baselines)
+        listed = self._listed(examples)
+        found = evaluate(self._context, configs, listed, label, self._baselines)
+        if found.other is not None:
+            self.other_metric[listed] = found.other
+        return found
 
-    def gradients(self, examples: Sequence[int] | None = None, by_example: bool = False) -> Gradients:
+    def gradients(
+        self, examples: Sequence[int] | None = None, by_example: bool = False, fixed_changes: bool = False
+    ) -> Gradients:
         """A function from gates to the metric and its gradient."""
-        return Gradients(self._context, self._listed(examples), by_example)
+        return Gradients(self._context, self._listed(examples), by_example, fixed_changes)
 
     @contextmanager
     def reusing_baselines(self) -> Iterator[None]:
@@ -67,6 +75,20 @@ class Runner:
     def count_devices(self) -> int:
         """How many have had work so far."""
         return self._context.crew.count_devices()
+
+    @property
+    def memory(self) -> int:
+        """The bytes of the budget that the weights leave."""
+        return self._context.devices.memory
+
+    def splits_examples(self) -> bool:
+        """Whether a run on some of the examples leaves the others out."""
+        [chain] = self._context.source.chains(self._context.devices.request([0], forward_only=True))
+        return len(chain.examples) == 1
+
+    def named_positions(self) -> Mapping[str, np.ndarray]:
+        """For each name that the examples give to a token, `(examples,)` indices of the position axis."""
+        return self._context.source.named_positions()
 
     def position_tokens(self) -> list[str] | None:
         """The first example's token at each position, if the experiment has any."""

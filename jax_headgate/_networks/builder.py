@@ -124,7 +124,7 @@ class NetworkBuilder:
         # Pruning removes a key-value head along with the last query head that reads it.
         groups = [head // (n_heads // n_keys) for head in layer.heads]
         key_numbers = tuple(dict.fromkeys(groups))
-        queries = HeadAxis(layer.name, 1 - self.input_axis, layer.heads, n_heads, layer.head_dim, *fused)
+        queries = HeadAxis(layer.name, 1 - self.input_axis, tuple(layer.heads), n_heads, layer.head_dim, *fused)
         keys = replace(queries, numbers=key_numbers, full=n_keys)
 
         def projection(index: int, heads: HeadAxis) -> Linear:
@@ -152,6 +152,7 @@ class NetworkBuilder:
             projection=self._matrix(replace(output, heads=rows, projection=True, shard_axis=0)),
             bias=self.vector(f"{names[3]}.bias", width) if biases[1] else None,
             after=after,
+            width=width,
             cross=cross,
         )
 

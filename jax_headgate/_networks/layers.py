@@ -5,17 +5,17 @@ The residual stream and all normalisation are float32. `Matrix` decides how prod
 
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from einops import rearrange
 
 from .._precision import Matrix
 from .._pytrees import Array, node, static
 
 Norm = Callable[[jax.Array], jax.Array]
 """Or any other layer from one array to one. Like all here, it must be a pytree."""
-After = Callable[[jax.Array, jax.Array], jax.Array]
-"""What follows attention: from the residual stream and attention's projected output to the next residual stream."""
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
@@ -51,6 +51,12 @@ class Linear:
     def __call__(self, x: jax.Array, *, coarse: bool = False) -> jax.Array:
         return add_bias(self.weight.multiply(x, self.input_axis, coarse=coarse), self.bias)
 
+    def by_head(self, head_dim: int) -> "Linear":
+        """A stack of one for each head of the output, to index or to map over."""
+        pattern = "(head dim) width -> head dim width" if self.input_axis else "width (head dim) -> head width dim"
+        weight = Matrix(rearrange(self.weight.array, pattern, dim=head_dim), self.weight.precision)
+        return Linear(weight, None if self.bias is None else self.bias.reshape(-1, head_dim), self.input_axis)
+
 
 @node
 class LayerNorm:
@@ -62,6 +68,10 @@ class LayerNorm:
         x = x - x.mean(-1, keepdims=True)
         return add_bias(RMSNorm(self.scale, self.eps)(x), self.bias)
 
+    def frozen_direction(self, direction: jax.Array, x: jax.Array) -> jax.Array:
+        found = RMSNorm(self.scale, self.eps).frozen_direction(direction, x - x.mean(-1, keepdims=True))
+        return found - found.mean(-1, keepdims=True)
+
 
 @node
 class RMSNorm:
@@ -71,10 +81,14 @@ class RMSNorm:
     """Added to the stored scale."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        return self.frozen_direction(x, x)
+
+    def frozen_direction(self, direction: jax.Array, x: jax.Array) -> jax.Array:
+        """With its divisor held as it is for `x`, a norm is linear. This pulls a direction of its output back."""
         scale = across(self.scale, x)
         if self.offset:
             scale += self.offset
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * scale
+        return direction * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.eps) * scale
 
 
 @node
@@ -100,16 +114,54 @@ class MLP:
         return self.down(self.activation(self.gate(x, coarse=True)) * hidden)
 
 
+class After:
+    """What follows attention: from the residual stream and attention's projected output to the next residual stream.
+
+    It comes in three steps, so that what the MLP reads and what it adds can be gated. Families change any of them.
+    """
+
+    has_mlp: ClassVar[bool] = True
+    parallel: ClassVar[bool] = False
+    """The MLP reads the stream from before attention."""
+    keeps_sums: ClassVar[bool] = True
+    """The stream is a sum of all that was added to it: no norm acts on the stream itself."""
+
+    @property
+    def attention_norm(self) -> "RMSNorm | None":
+        """What attention's output goes through before it is added."""
+        return None
+
+    def streams(self, x: jax.Array, attended: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The stream that the MLP adds to, and the one that it reads."""
+        joined = x + (attended if self.attention_norm is None else self.attention_norm(attended))
+        return joined, x if self.parallel else joined
+
+    def branch(self, read: jax.Array) -> jax.Array:
+        """What the MLP adds."""
+        raise NotImplementedError
+
+    def join(self, stream: jax.Array, added: jax.Array) -> jax.Array:
+        return stream + added
+
+    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        stream, read = self.streams(x, attended)
+        return self.join(stream, self.branch(read)) if self.has_mlp else stream
+
+
 @node
-class PreNorm:
-    """What follows attention in most decoders: add it to the stream, then add an MLP of the result."""
+class PreNorm(After):
+    """As in most decoders: add attention to the stream, then add an MLP of the result."""
 
     norm: Norm
     mlp: MLP
 
-    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
-        x = x + attended
-        return x + self.mlp(self.norm(x))
+    def branch(self, read: jax.Array) -> jax.Array:
+        return self.mlp(self.norm(read))
+
+
+@node
+class Parallel(PreNorm):
+    parallel = True
 
 
 @node
@@ -122,15 +174,15 @@ class Embedding:
     first_position: int = static(default=0)
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
-        x = _rows(self.tokens, tokens) * self.scale
+        x = rows_of(self.tokens, tokens) * self.scale
         if self.positions is not None:
-            x += _rows(self.positions, positions + self.first_position)
+            x += rows_of(self.positions, positions + self.first_position)
         if self.segments is not None:
-            x += _rows(self.segments, segments)
+            x += rows_of(self.segments, segments)
         return x if self.norm is None else self.norm(x)
 
 
-def _rows(table: Matrix | jax.Array, index: Array) -> jax.Array:
+def rows_of(table: Matrix | jax.Array, index: Array) -> jax.Array:
     array = jnp.asarray(table.array if isinstance(table, Matrix) else table)
     # An index past the table gives NaN. JAX's default is the last row, which would look plausible.
     return array.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)
@@ -158,5 +210,5 @@ class Readout:
 
     def pick(self, x: jax.Array, rows: Array, outputs: Array) -> jax.Array:
         """`self(x)[rows, outputs]`, without computing the other logits."""
-        logits = (self._features(x)[rows] * _rows(self.weight, outputs)).sum(-1)
-        return soft_cap(logits if self.bias is None else logits + _rows(self.bias, outputs), self.cap)
+        logits = (self._features(x)[rows] * rows_of(self.weight, outputs)).sum(-1)
+        return soft_cap(logits if self.bias is None else logits + rows_of(self.bias, outputs), self.cap)

@@ -1,12 +1,14 @@
 """A whole model as a pytree, and its plain forward pass over padded batches."""
 
-from typing import Literal
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .._calls import project
-from .._layout import Layer, Layout
+from .._layout import DEFAULT_STACK, PARTS, Layer, Layout
 from .._precision import Matrix, Precision
 from .._pytrees import node, static
 from .._transform import mark_layer
@@ -16,6 +18,8 @@ from .attention.tiling import Tiling
 from .layers import After, Embedding, Norm, Readout, add_bias
 
 Task = Literal["causal", "masked", "classifier", "seq2seq"]
+Context = tuple[jax.Array, jax.Array] | None
+"""The encoder's output and its mask, for a decoder that has one."""
 
 
 @node
@@ -28,8 +32,45 @@ class Block:
     """`(head, dim, width)`."""
     bias: jax.Array | None
     after: After
+    width: int = static()
+    """Of the residual stream."""
     cross: bool = static(default=False)
     """Keys and values come from the encoder."""
+
+    def attention_inputs(self, x: jax.Array, mask: jax.Array, context: Context, causal: bool) -> "RowAttention":
+        """For a padded `(batch, time, width)` stream, whose `mask` is true on real tokens."""
+        attention, depth = self.attention, positions_of(mask)
+        normed = attention.normed(x)
+        read, real = context if context and self.cross else (normed, mask)
+        # Each row has marks of its own, so that rows can also be laid end to end.
+        span = max(x.shape[1], read.shape[1])
+        first = 1 + span * jnp.arange(len(x), dtype=jnp.int32)[:, None]
+        key_depth = positions_of(real)
+        low = first + key_depth if causal and not self.cross else first
+        keys = Keys(low=jnp.where(real, low, 0), high=jnp.where(real, first + span, 0), depth=key_depth)
+        k, v = attention.keys_values(read, depth)
+        return RowAttention(attention.queries(normed, depth), k, v, Queries(mark=first + depth, depth=depth), keys)
+
+    def heads(self, x: jax.Array, mask: jax.Array, context: Context, causal: bool) -> jax.Array:
+        """Their outputs, `(batch, time, head, dim)`, for the arguments of `attention_inputs`."""
+        inputs, tiling = self.attention_inputs(x, mask, context, causal), Tiling.plain(jax.default_backend())
+        if max(inputs.q.shape[1], inputs.k.shape[1]) <= tiling.longest_whole:
+            return self.attention.mix(*inputs, None)
+        end_to_end: RowAttention = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[None], inputs)
+        return self.attention.mix(*end_to_end, tiling).reshape(inputs.q.shape)
+
+    def rows(self, parts: Collection[str]) -> dict[str, Layer]:
+        """The rows of gates that it has for these parts, in the order in which it computes them."""
+        # Cross-attention is the middle of a decoder's layer: the stream has entered that already, and its MLP follows.
+        whole = replace(
+            self.layer, stack="decoder" if self.cross else self.layer.stack, heads=(0,), head_dim=self.width
+        )
+        has = {"resid": not self.cross, "mlp": self.after.has_mlp}
+        return {
+            part: replace(whole if part in has else self.layer, part=part)
+            for part in PARTS
+            if part in parts and has.get(part, True)
+        }
 
 
 @node
@@ -45,18 +86,12 @@ class Tower:
         tokens: jax.Array,
         mask: jax.Array,
         segments: jax.Array,
-        context: tuple[jax.Array, jax.Array] | None = None,
+        context: Context = None,
     ) -> jax.Array:
-        """`(batch, time, width)`. `context` is the encoder's output and its mask."""
-        positions = _positions(mask)
-        x = self.embedding(tokens, positions, segments)
+        """`(batch, time, width)`."""
+        x = self.embedding(tokens, positions_of(mask), segments)
         for block in self.blocks:
-            attention = block.attention
-            normed = attention.normed(x)
-            read, real = context if context and block.cross else (normed, mask)
-            k, v = attention.keys_values(read, positions)
-            causal = self.causal and not block.cross
-            heads = _mix_rows(attention, attention.queries(normed, positions), k, v, positions, real, causal)
+            heads = block.heads(x, mask, context, self.causal)
             # Products in terms and attention in tiles are beyond what the transform finds by itself, and so are
             # the names of stacks and the numbers of heads that pruning has left.
             heads = mark_layer(heads, block.layer)
@@ -64,28 +99,19 @@ class Tower:
         return x if self.norm is None else self.norm(x)
 
 
-def _positions(mask: jax.Array) -> jax.Array:
+def positions_of(mask: jax.Array) -> jax.Array:
     """Each token's index among the real ones of its row."""
     return jnp.maximum(jnp.cumsum(mask.astype(jnp.int32), axis=1) - 1, 0)
 
 
-def _mix_rows(
-    attention: Attention, q: jax.Array, k: jax.Array, v: jax.Array, depth: jax.Array, real: jax.Array, causal: bool
-) -> jax.Array:
-    """Attention within each row of a padded batch, from queries at `depth` to the keys that are `real`."""
-    # Each row has marks of its own, so that rows can also be laid end to end.
-    span = max(q.shape[1], k.shape[1])
-    first = 1 + span * jnp.arange(len(q), dtype=jnp.int32)[:, None]
-    key_depth = _positions(real)
-    low = first + key_depth if causal else first
-    keys = Keys(low=jnp.where(real, low, 0), high=jnp.where(real, first + span, 0), depth=key_depth)
-    queries = Queries(mark=first + depth, depth=depth)
-    tiling = Tiling.plain(jax.default_backend())
-    if span <= tiling.longest_whole:
-        return attention.mix(q, k, v, queries, keys, None)
-    shape = q.shape
-    q, k, v, queries, keys = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2)[None], (q, k, v, queries, keys))
-    return attention.mix(q, k, v, queries, keys, tiling).reshape(shape)
+class RowAttention(NamedTuple):
+    """What attention takes within each row of a padded batch: the first arguments of `Attention.mix`."""
+
+    q: jax.Array
+    k: jax.Array
+    v: jax.Array
+    queries: Queries
+    keys: Keys
 
 
 @node
@@ -100,6 +126,8 @@ class Network:
     start_token: int | None = static(default=None)
     """The beginning-of-sequence token, or the decoder's first input."""
     end_token: int | None = static(default=None)
+    family: str = static(default="")
+    """Its config's `model_type`."""
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -112,6 +140,12 @@ class Network:
     @property
     def layout(self) -> Layout:
         return Layout(tuple(block.layer for block in self.blocks))
+
+    def layout_of(self, parts: Collection[str]) -> Layout:
+        """With a row for each of these parts in each layer. A decoder's may begin with `"embed"`."""
+        first = Layer(DEFAULT_STACK, 0, (0,), self.blocks[0].width, part="embed")
+        rows = tuple(layer for block in self.blocks for layer in block.rows(parts).values())
+        return Layout((first, *rows) if "embed" in parts else rows)
 
     def __call__(
         self, tokens: jax.Array, mask: jax.Array, segments: jax.Array, decoder_tokens: jax.Array | None

@@ -36,10 +36,10 @@ class Batch:
 # Packing takes longer than a small sweep on a GPU, and analyses ask for the same batches again and again.
 @lru_cache(maxsize=12)
 def make_batches(sizes: NetworkSizes, study: Study, request: ChainRequest) -> list[Batch]:
-    return [batch for group in _by_length(study, request.examples) for batch in _divide(sizes, study, request, group)]
+    return [batch for group in by_length(study, request.examples) for batch in _divide(sizes, study, request, group)]
 
 
-def _by_length(study: Study, examples: Sequence[int]) -> list[list[int]]:
+def by_length(study: Study, examples: Sequence[int]) -> list[list[int]]:
     """Groups of similar length, each in the order that puts shared beginnings side by side."""
     groups: list[list[int]] = []
     for index in sorted(examples, key=study.length):

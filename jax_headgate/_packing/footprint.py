@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import jax
 
+from .._layout import EDGES, HEADS_ONLY, INSIDE_ATTENTION, WHOLE_PARTS
 from .._networks.attention.tiling import AttentionKind
 from .._networks.layers import MLP
 from .._networks.network import Network
@@ -77,7 +78,31 @@ class Footprint:
         if sizes.precision is Precision.SPLIT:
             # A weight's terms are set side by side for each product, once for all configurations.
             kept += 2 * sizes.width * sizes.hidden
+        if study.parts != HEADS_ONLY:
+            # Only a layer whose one site is its heads can compute them again.
+            redoable = 0
+            kept += token_layers * _kept_for_parts(sizes, study)
+            working += (len(pack.live.depth) + n_encoded) * _working_for_parts(sizes, study)
         return cls(working=4 * working, kept=4 * kept, redoable=4 * redoable)
+
+
+def _kept_for_parts(sizes: NetworkSizes, study: Study) -> int:
+    """The numbers that each token adds in each layer, where that is cut into more steps."""
+    # What enters a site and what leaves it, and any reference.
+    copies = 2 + (study.ablation in WITH_COUNTERFACTUALS)
+    if study.parts == EDGES:
+        # Each sender's change, and for a gradient each receiver's offset.
+        return copies * 3 * (sizes.merged + sizes.width) + (4 * sizes.n_heads + 2) * sizes.width
+    inside = not set(study.parts).isdisjoint(INSIDE_ATTENTION)
+    return copies * (4 * sizes.merged * inside + 2 * sizes.width * len(set(study.parts) & set(WHOLE_PARTS)))
+
+
+def _working_for_parts(sizes: NetworkSizes, study: Study) -> int:
+    """The numbers that each token adds while one configuration runs."""
+    if study.parts == EDGES:
+        # All changes, apart and side by side; and each receiver's stream, as an offset and normalised.
+        return (2 * sizes.n_layers * (sizes.n_heads + 1) + 6 * sizes.n_heads) * sizes.width
+    return 4 * sizes.merged + 2 * sizes.width
 
 
 def _one_layer(sizes: NetworkSizes, stream: Stream) -> int:

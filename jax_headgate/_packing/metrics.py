@@ -62,6 +62,8 @@ class Metric:
         by_answer = jnp.where(asked.real, by_token, 0).sum(-1)
         real = asked.real[..., 0]
         by_side = jax.nn.logsumexp(jnp.where(real, by_answer, -1e30), axis=-1)
+        if self.kind == "probability":
+            by_side = jnp.exp(by_side)
         margin = by_side[:, 0] - by_side[:, 1] if compared else by_side[:, 0]
 
         if self.kind == "loss":

@@ -217,6 +217,8 @@ class Packer:
         mean_group = np.zeros_like(depth)
         if study.ablation == "template":
             mean_group = study.template_numbers[example] * len(study.positions) + depth
+        elif study.references_by_token:
+            mean_group = example * len(study.positions) + first_position + depth
         # A token that several prompts share counts once for each of them in a mean.
         uses = np.bincount(np.concatenate(self._counted[forest]), minlength=len(forest))
 

@@ -1,6 +1,5 @@
 """A network and a study as a `Source` for the engine."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,17 +8,22 @@ import numpy as np
 
 from .._checkpoints.loading import checkpoint_digest
 from .._digest import digest
-from .._engine import Devices, show_bytes
-from .._layout import Layout
+from .._engine import Devices
+from .._layout import EDGES, Layout
 from .._networks.network import Network
 from .._prompts.doubts import doubts
 from .._prompts.study import Study
 from .._pytrees import Array, node, static
-from .._references import average
 from .._stages import Chain, ChainRequest
 from .batching import make_batches
+from .edges import edge_layout
 from .footprint import NetworkSizes
+from .means import means_for
 from .writer import ChainWriter
+
+
+def gated_layout(network: Network, parts: tuple[str, ...]) -> Layout:
+    return edge_layout(network) if parts == EDGES else network.layout_of(parts)
 
 
 @node
@@ -27,16 +31,13 @@ class PromptSource:
     network: Network
     study: Study = static()
     sizes: NetworkSizes = static()
+    layout: Layout = static()
     means: tuple[Array, ...] | None = None
-    """For each layer, `(groups, head, dim)`."""
+    """For each row of gates, or of senders where edges are gated: `(groups, head, dim)`."""
 
     @classmethod
     def of(cls, network: Network, study: Study) -> "PromptSource":
-        return cls(network, study, NetworkSizes.of(network))
-
-    @property
-    def layout(self) -> Layout:
-        return self.network.layout
+        return cls(network, study, NetworkSizes.of(network), gated_layout(network, study.parts))
 
     @property
     def examples(self) -> tuple[str, ...]:
@@ -45,6 +46,9 @@ class PromptSource:
     @property
     def positions(self) -> tuple[int, ...]:
         return self.study.positions
+
+    def named_positions(self) -> Mapping[str, np.ndarray]:
+        return self.study.named_positions()
 
     @property
     def causal(self) -> bool:
@@ -59,8 +63,8 @@ class PromptSource:
         joined = request.forward_only and request.platform != "cpu"
         chains = []
         for batch in make_batches(self.sizes, self.study, request):
-            writer = ChainWriter(self.network, batch.pack)
-            calls, output = writer.write(self.study, self.means, joined)
+            writer = ChainWriter(self.network, batch.pack, self.study.parts)
+            calls, output, other_output = writer.write(self.study, self.means, joined)
             chain = Chain(
                 given=writer.given,
                 calls=calls,
@@ -70,26 +74,22 @@ class PromptSource:
                 working_bytes=batch.footprint.working,
                 kept_bytes=batch.footprint.kept,
                 redoable_bytes=batch.footprint.redoable,
+                other_output=other_output if self.study.runs_are_comparable else None,
             )
             chains.append(chain)
         return chains
 
     def with_means(self, devices: Devices) -> "PromptSource":
-        """Run every sample once, and average each head's output: over all, or by template and position."""
-        study = self.study.of_counterfactuals() if self.study.ablation == "template" else self.study
-        shapes = [(study.n_groups, len(layer.heads), layer.head_dim) for layer in self.layout.layers]
-        # The totals are held twice while they are added to, and the means have a copy on the host.
-        table_bytes = 2 * 4 * sum(map(math.prod, shapes))
-        if table_bytes >= devices.memory:
-            raise MemoryError(
-                f"the means need {show_bytes(table_bytes)}, but the budget leaves {show_bytes(devices.memory)} "
-                "beside the weights: raise `memory=`, or use fewer templates"
-            )
-        request = devices.request(range(len(study.samples)), forward_only=True)
-        batches = make_batches(self.sizes, study, replace(request, memory=request.memory - table_bytes))
-        devices.require_bytes(table_bytes + max(batch.footprint.working for batch in batches))
-        recordings = (ChainWriter(self.network, batch.pack, narrow=False).record() for batch in batches)
-        return replace(self, means=average(recordings, shapes, devices.workers[0].place))
+        return replace(self, means=means_for(self.network, self.sizes, self.study, devices))
+
+    def with_edges(self, devices: Devices) -> "PromptSource":
+        """The same model, prompts and ablation, with gates on its edges."""
+        if self.study.parts == EDGES:
+            return self
+        if isinstance(self.study.reference, tuple):
+            raise ValueError('edges need a given reference for every sender: make the experiment with `parts="edge"`')
+        source = PromptSource.of(self.network, replace(self.study, parts=EDGES))
+        return source if self.means is None else source.with_means(devices)
 
     def identity(self) -> bytes:
         # Hashing weights takes a second for each gigabyte, so it is left for those that have been edited.
@@ -97,9 +97,10 @@ class PromptSource:
             jax.tree.structure(self.network), *jax.tree.leaves(self.network)
         )
         metric = self.study.metric if isinstance(self.study.metric, str) else self.study.metric.as_text()
-        return digest(
-            weights, self.network.precision, self.study.samples, self.study.row_indices, self.study.ablation, metric
-        )
+        study, reference = self.study, self.study.reference
+        averaged = reference.samples if isinstance(reference, Study) else digest(*reference or ())
+        question = study.ablation, metric, study.parts, averaged
+        return digest(weights, self.network.precision, study.samples, study.row_indices, question)
 
     def position_tokens(self) -> list[str] | None:
         study = self.study

@@ -5,8 +5,8 @@ tokenises those for one model, and `study` adds the question that is asked of th
 """
 
 from .columns import Wanted
-from .read import Prompts, read_prompts, read_rows
+from .read import Prompts, read_prompts, read_reference, read_rows
 from .rows import Row, refuse_rows
 from .spacing import join
 
-__all__ = ["Prompts", "Row", "Wanted", "join", "read_prompts", "read_rows", "refuse_rows"]
+__all__ = ["Prompts", "Row", "Wanted", "join", "read_prompts", "read_reference", "read_rows", "refuse_rows"]

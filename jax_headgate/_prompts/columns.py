@@ -49,6 +49,9 @@ class Wanted:
             raise ValueError(f"columns must be a dict such as {{'prompt': 'text'}}, not {columns!r}")
         ours, mapped = {key(name): name for name in _MAPPABLE}, {}
         for name, path in (columns or {}).items():
+            if re.match("(?i)at_", str(name)) and not path:
+                mapped[name] = ""  # A column that is not to be read as a named position.
+                continue
             if key(name) not in ours:
                 raise ValueError(f"`columns=` maps {name!r}, which is not one of {', '.join(_MAPPABLE)}")
             mapped[ours[key(name)]] = "" if path is None else str(path).strip()

@@ -23,7 +23,7 @@ def _reason(study: Study, baseline: np.ndarray) -> str | None:
     mean, compared = baseline.mean(), bool(study.samples[0].wrong_answers)
     if study.metric == "accuracy" and mean <= (0.5 if compared else 0.1):
         return f"its accuracy is {mean:.0%}"
-    if study.metric != "logprob":
+    if study.metric not in ("logprob", "probability"):
         return None
 
     if compared:
@@ -33,7 +33,8 @@ def _reason(study: Study, baseline: np.ndarray) -> str | None:
         n_right = (baseline > 0).sum()
         return f"it does not clearly prefer the right answer (it does on {n_right} of {len(baseline)} prompts)"
 
-    chance = np.exp(mean / np.mean([len(sample.answers[0]) for sample in study.samples]))
+    n_tokens = np.mean([len(sample.answers[0]) for sample in study.samples])
+    chance = np.exp(mean / n_tokens) if study.metric == "logprob" else mean ** (1 / n_tokens)
     if chance >= (1 / 2 if study.task == "classifier" else 1 / 100):
         return None
     return f"it gives an answer's token a probability of about {chance:.2g}"

@@ -64,7 +64,10 @@ def unpack(value: Cell) -> list[Cell]:
     if tables == ["requested_rewrite"]:
         return [value]
     if len(tables) == 1 or "prompts" in tables:
-        return value["prompts" if "prompts" in tables else tables[0]]
+        records = value["prompts" if "prompts" in tables else tables[0]]
+        # auto-circuit names positions once for all its prompts.
+        shared = {"word_idxs": value["word_idxs"]} if value.get("word_idxs") else {}
+        return [shared | record if isinstance(record, dict) and record else record for record in records]
     if tables:
         raise ValueError(f"there are several lists of rows ({', '.join(map(repr, tables))}): keep one")
     if parts and all(isinstance(part, list) for part in parts):

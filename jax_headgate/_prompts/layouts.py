@@ -20,6 +20,7 @@ from .columns import (
     missing_column,
     missing_prompt,
 )
+from .positions import name_of_column
 
 _COUNTERFACT = {"prompt": "prompt", "answer": "target_true.str", "wrong_answer": "target_new.str"}
 _TOKEN_ID_COLUMNS = ("correctidx", "incorrectidx")
@@ -182,7 +183,7 @@ def _refuse_near_misses(
     used_keys = {key(name) for path in used for name in (path, path.split(".")[0])}
     for name in names:
         text = key(name)
-        if text in used_keys or text.endswith(("id", "idx", "ids", "index")):
+        if text in used_keys or text.endswith(("id", "idx", "ids", "index")) or name_of_column(name):
             continue
         close = [ours_by_key[match] for match in difflib.get_close_matches(text, ours_by_key, 1, 0.8)]
         hinted = [ours for ours, pattern in _HINTS.items() if re.match(pattern, text)]

@@ -11,6 +11,7 @@ from .files import read_file
 from .json_files import unpack
 from .layouts import ColumnMap, map_columns
 from .limits import MAX_ROWS, check_row_count
+from .positions import pointers
 from .rows import Problems, Records, Row, refuse_rows
 
 Prompts = str | os.PathLike[str] | Iterable[object]
@@ -35,8 +36,8 @@ def read_prompts(
     Args:
         source: the path of a CSV, TSV, JSON, JSON Lines, Parquet, `.xlsx` or `.txt` file; or a list of dicts, a
             list of prompts or a pandas frame. The columns are `prompt` and, optionally, `answer`, `wrong_answer`,
-            `counterfactual`, `template`, `pair` and `counterfactual_pair`. Multiple choice and the layouts of
-            auto-circuit, EAP-IG, BLiMP and CounterFact are recognised.
+            `counterfactual`, `template`, `pair` and `counterfactual_pair`; one such as `at_S2` names a position.
+            Multiple choice and the layouts of auto-circuit, EAP-IG, BLiMP and CounterFact are recognised.
         columns: our names to yours, such as `{"prompt": "text"}`. Dotted paths reach into JSON, numbers from 1
             read a table with no header, and `""` leaves a column out.
         token_ids: the answers are token ids of this model's tokenizer, as EAP-IG's `correct_idx` may be.
@@ -63,6 +64,16 @@ def read_rows(source: Prompts, wanted: Wanted, encoding: str | None, skip_bad: b
             raise ValueError("these rows have been read already, and have no columns for `prompt=` to use")
         return items, []
     return _rows(list(enumerate(items, 1)), [], wanted, Cells(wanted.token_ids, in_file=False), skip_bad)
+
+
+def read_reference(source: Prompts, wanted: Wanted, encoding: str | None) -> list[Row]:
+    """Prompts to take means over. A table is read as the main one was; lines of text and read rows have no columns."""
+    if not isinstance(source, str | os.PathLike):
+        source = _items(source)
+        has_columns = any(isinstance(item, Mapping) for item in source)
+    else:
+        has_columns = Path(source).suffix.lower() != ".txt"
+    return read_rows(source, wanted if has_columns else Wanted({}), encoding, skip_bad=False)[0]
 
 
 def _items(source: Cell) -> list[Cell]:
@@ -106,10 +117,12 @@ def _rows(
     for name, needed in (("wrong_answer", "answer"), ("counterfactual_pair", "pair")):
         if name in filled and needed not in filled:
             raise ValueError(f"there is a {name} but no {needed}: add it, or map it with {mapping(**{needed: 'NAME'})}")
-    rows = [
-        Row(number=number, answers=parts.pop("answer", ()), wrong_answers=parts.pop("wrong_answer", ()), **parts)
-        for number, parts in good
-    ]
+    by_number, in_use = dict(records), [*layout.paths.values(), *wanted.columns, *wanted.fields]
+    rows = []
+    for number, parts in good:
+        answers, wrong_answers = (parts.pop(name, ()) for name in ANSWERS)
+        positions = pointers(by_number[number], in_use)
+        rows.append(Row(number=number, answers=answers, wrong_answers=wrong_answers, positions=positions, **parts))
     return rows, problems
 
 

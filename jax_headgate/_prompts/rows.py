@@ -30,6 +30,19 @@ class Row:
     """The second sentence, for an encoder."""
     counterfactual_pair: str | None = None
     template: str | None = None
+    positions: tuple["Pointer", ...] = ()
+    """The tokens that it names."""
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A cell that names one token of a prompt."""
+
+    name: str
+    cell: str
+    """An index, a word, or nothing."""
+    in_text: bool = False
+    """The index does not count special tokens that come before the text."""
 
 
 class BadRows(ValueError):

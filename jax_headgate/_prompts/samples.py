@@ -37,10 +37,14 @@ class Sample:
 class RowTokenizer:
     """Tokenises rows for one network."""
 
-    def __init__(self, network: Network, tokenizer: Callable[[], Tokenizer], bos: bool, verbatim: bool) -> None:
+    def __init__(
+        self, network: Network, tokenizer: Callable[[], Tokenizer], bos: bool, verbatim: bool, scored: bool = True
+    ) -> None:
+        """Prompts that are not `scored`, but only averaged over, need no mask token."""
         if bos and network.task != "causal":
             raise ValueError("`bos=True` is for decoder-only models: this one's tokenizer adds what it needs")
         self.network, self.tokenizer, self.bos, self.verbatim = network, tokenizer, bos, verbatim
+        self.scored = scored
 
     def __call__(self, rows: Sequence[Row], answers: bool, counterfactuals: bool) -> list[Sample]:
         """Answers and counterfactuals are tokenised, and so can be at fault, only if they are asked for."""
@@ -72,7 +76,9 @@ class RowTokenizer:
         )
         fed = max(map(len, right + wrong), default=1) - 1
         self._check_length(len(prompt.tokens) + fed if task == "causal" else fed, "the prompt and answer have")
-        asked_at = len(prompt.tokens) - 1 if task == "causal" else self._mask(prompt) if task == "masked" else 0
+        asked_at = len(prompt.tokens) - 1 if task == "causal" else 0
+        if task == "masked" and self.scored:
+            asked_at = self._mask(prompt)
         return Sample(prompt, other, right, wrong, asked_at, row.template, task == "seq2seq" or not row.prompt)
 
     def _check_length(self, length: int, subject: str, unit: str = "tokens", per_token: int = 1) -> None:

@@ -6,13 +6,39 @@ from functools import cached_property
 
 import numpy as np
 
+from .._layout import HEADS_ONLY
 from .._networks.network import Task
-from .._references import WITH_COUNTERFACTUALS, check_ablation, number_templates
+from .._references import WITH_COUNTERFACTUALS, number_templates
 from .custom import CustomMetric, MetricFunction
+from .positions import NamedPositions
 from .rows import Problems, Row, refuse_rows
 from .samples import Sample
 
-METRICS = ("logprob", "accuracy", "loss", "kl")
+METRICS = ("logprob", "probability", "accuracy", "loss", "kl")
+NEED_ANSWERS = ("logprob", "probability", "accuracy")
+# A mean pattern is held whole, and longer prompts' attention may be computed in tiles.
+_LONGEST_MEAN_PATTERN = 128
+
+
+@dataclass(frozen=True)
+class Question:
+    """The arguments of `Model.experiment` that say what is measured, checked against each other."""
+
+    ablation: str
+    metric: str | MetricFunction
+    bos: bool
+    verbatim: bool
+    parts: tuple[str, ...] = HEADS_ONLY
+    restore: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.metric) and self.metric not in METRICS:
+            raise ValueError(f"metric must be a function or one of {', '.join(METRICS)}, not {self.metric!r}")
+        if "pattern" in self.parts and self.ablation == "mean":
+            raise ValueError(
+                "a pattern has no one mean, since each token has other keys to attend to: "
+                "use patch or template ablation, or take the mean of q or k"
+            )
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +55,30 @@ class Study:
     row_numbers: tuple[int, ...]
     skipped: Problems
     """The rows that were left out."""
+    parts: tuple[str, ...]
+    names: NamedPositions
+    reference: "Study | tuple[np.ndarray, ...] | None" = None
+    """Other prompts to take means over; or in place of means, a `(groups, head, dim)` table for each row of gates."""
+
+    @cached_property
+    def references_by_token(self) -> bool:
+        """Whether given tables have a group for each example and position."""
+        return isinstance(self.reference, tuple) and any(len(table) > 1 for table in self.reference)
+
+    @cached_property
+    def runs_are_comparable(self) -> bool:
+        """Whether the metric asks the same of a counterfactual as of its prompt."""
+        return not any(self.scores_prompt(sample) or self.moves_mask(sample) for sample in self.samples)
+
+    def moves_mask(self, sample: Sample) -> bool:
+        other, at = sample.counterfactual or sample.prompt, sample.asked_at
+        return self.task == "masked" and other.tokens[at] != sample.prompt.tokens[at]
+
+    def named_positions(self) -> dict[str, np.ndarray]:
+        """For each name, `(examples,)` indices of the position axis."""
+        for fault in self.names.faults.values():
+            raise ValueError(fault)
+        return {name: self.longest - self.prompt_lengths + indices for name, indices in self.names.indices.items()}
 
     @cached_property
     def row_indices(self) -> np.ndarray:
@@ -39,7 +89,7 @@ class Study:
     @cached_property
     def softmax_cancels(self) -> bool:
         """Whether right and wrong answers are single tokens at one position, so that only their logits matter."""
-        return all(
+        return self.metric != "probability" and all(
             sample.wrong_answers and {len(answer) for answer in sample.answers + sample.wrong_answers} == {1}
             for sample in self.samples
         )
@@ -79,7 +129,9 @@ class Study:
 
     @cached_property
     def template_numbers(self) -> np.ndarray:
-        """`(examples,)`. All are 0 unless means are taken by template."""
+        """`(examples,)`, equal for those that share their references. All are 0 for a plain mean."""
+        if self.references_by_token:
+            return np.arange(len(self.samples), dtype=np.int32)
         return number_templates(sample.template if self.ablation == "template" else None for sample in self.samples)
 
     @property
@@ -96,18 +148,16 @@ def row_label(row: Row) -> str:
     return text if row.pair is None else f"{text} | {row.pair}"
 
 
-def check_rows(rows: Sequence[Row], ablation: str, metric: str | MetricFunction) -> None:
+def check_rows(rows: Sequence[Row], question: Question, has_reference: bool) -> None:
     """Refuse what can be seen without a model."""
-    check_ablation(ablation)
-    if not callable(metric) and metric not in METRICS:
-        raise ValueError(f"metric must be a function or one of {', '.join(METRICS)}, not {metric!r}")
+    ablation, metric = question.ablation, question.metric
 
     def need(column: str, has: list[bool], reason: str) -> None:
         if not any(has):
             raise ValueError(f"the prompts have no {column} column, {reason}")
         refuse_rows([(row.number, f"no {column}") for row, present in zip(rows, has) if not present])
 
-    if metric in ("logprob", "accuracy"):
+    if metric in NEED_ANSWERS:
         need(
             "answer",
             [bool(row.answers) for row in rows],
@@ -115,7 +165,7 @@ def check_rows(rows: Sequence[Row], ablation: str, metric: str | MetricFunction)
         )
         if any(row.wrong_answers for row in rows):
             need("wrong_answer", [bool(row.wrong_answers) for row in rows], "")
-    if ablation in WITH_COUNTERFACTUALS:
+    if ablation in WITH_COUNTERFACTUALS and not has_reference:
         need(
             "counterfactual",
             [row.counterfactual is not None for row in rows],
@@ -141,7 +191,35 @@ def check_samples(study: Study, rows: Sequence[Row]) -> None:
             problems.append((row.number, "loss needs an answer, except on a decoder-only model"))
         elif study.scores_prompt(sample) and length < 2:
             problems.append((row.number, "the prompt has one token, so there is no next token to score"))
+        if study.settings.get("restore") and study.moves_mask(sample):
+            problems.append((row.number, "to be restored, the counterfactual must have its mask where the prompt does"))
         if study.ablation == "template" and lengths.setdefault(sample.template, length) != length:
             first = lengths[sample.template]
             problems.append((row.number, f"it has {length} tokens, but template {sample.template!r} has {first}"))
     refuse_rows(problems)
+    if study.ablation == "template" and "pattern" in study.parts and len(study.positions) > _LONGEST_MEAN_PATTERN:
+        raise ValueError(f"a template's mean pattern has at most {_LONGEST_MEAN_PATTERN} tokens: patch longer prompts")
+
+
+def check_reference(study: Study, reference: Study) -> None:
+    """Refuse other prompts that would leave some token of the study without a mean."""
+    if study.task == "seq2seq" and not all(sample.answers for sample in reference.samples):
+        raise ValueError("the reference needs an answer in each row, over which the decoder's means are taken")
+    if study.ablation != "template":
+        return
+    prompt_lengths, longest = {}, dict[str | None, int]()
+    for index, sample in enumerate(reference.samples):
+        prompt_lengths[sample.template] = len(sample.prompt.tokens)
+        longest[sample.template] = max(longest.get(sample.template, 0), reference.length(index))
+    for index, sample in enumerate(study.samples):
+        template, length = sample.template, len(sample.prompt.tokens)
+        if template not in longest:
+            raise ValueError(f"the reference has no row of the template {template!r}")
+        if prompt_lengths[template] != length:
+            raise ValueError(
+                f"template {template!r} has {length} tokens, but {prompt_lengths[template]} in the reference"
+            )
+        if longest[template] < study.length(index):
+            raise ValueError(
+                f"an answer's tokens are gated too, so the reference needs one as long in template {template!r}"
+            )

@@ -57,7 +57,7 @@ def page(scores: Scores, picture: bytes, command: str | None) -> str:
 <h1>{title}</h1>
 <p class="subtitle">{subtitle}</p>
 {"".join(f'<p class="warning">Warning: {escape(text)}</p>' for text in reading.warnings(scores))}
-<p>{analysis_of(scores).meaning}</p>
+<p>{reading.about_parts(scores, analysis_of(scores).meaning)}</p>
 {_definitions(metric + reading.findings(scores))}
 <div class="columns">
 <section>
@@ -114,7 +114,7 @@ class _Rows:
         sideways = max(map(len, grid.columns)) > 3 and len(grid.columns) > 1
         lines = ["<tr><td></td>" + "".join(f"<th><span>{escape(name)}</span></th>" for name in grid.columns)]
         for name, cells in zip(grid.rows, self.canonical[grid.cells].tolist()):
-            lines.append(f'<tr><th request="row">{escape(name)}</th>{"".join(map(self.cell, cells))}')
+            lines.append(f'<tr><th scope="row">{escape(name)}</th>{"".join(map(self.cell, cells))}')
         axes = f"Rows: {grid.row_axis}. Columns: {grid.column_axis}." if grid.column_axis else ""
         heading = f"<b>{escape(grid.title)}.</b> " if grid.title else ""
         return (

@@ -16,13 +16,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._edges import EdgeLayout
 from .._files import locked, staged
-from .._layout import Layer, Layout
+from .._layout import Layer, Layout, noun_of
 from .._scores import Scores, reading, table
 from .._scores.analyses import analysis_of, has_curve
-from .._scores.axes import axes_of
+from .._scores.axes import Listed, Pairs, axes_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest that is read. A run is written in the earliest that can hold it."""
+# An older release would take a run with any of these settings for a plain one.
+_SETTINGS_OF_FORMAT_2 = {"parts", "only", "named_positions", "restore", "reference"}
 RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
 """Every name that `save_run` may write. A run has one of the three pictures."""
 
@@ -113,9 +117,11 @@ def _unpack(archive: bytes) -> Scores:
     with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
         arrays = {name: stored[name] for name in _ARRAYS}
         about = json.loads(stored["about"].tobytes())
-    layers = tuple(Layer(**layer | {"heads": tuple(layer["heads"])}) for layer in about.pop("layers"))
+    layout = Layout(tuple(Layer(**layer | {"heads": tuple(layer["heads"])}) for layer in about.pop("layers")))
+    if edges := about.pop("edges", None):
+        layout = EdgeLayout.of(layout, edges["parallel"])
     about |= {name: tuple(about[name]) for name in ("axes", "examples", "labels")}
-    return Scores(layout=Layout(layers), **arrays, **about)
+    return Scores(layout=layout, **arrays, **about)
 
 
 def _picture_name(scores: Scores) -> str:
@@ -136,7 +142,12 @@ def _refuse_other_run(folder: Path, archive: bytes) -> None:
 def _archive(scores: Scores) -> bytes:
     """All of `scores`. The same result gives the same bytes."""
     about = {name: getattr(scores, name) for name in ("analysis", "axes", "examples", "labels", "settings", "details")}
-    about["layers"] = [dataclasses.asdict(layer) for layer in scores.layout.layers]
+    layout = scores.layout
+    if isinstance(layout, EdgeLayout):
+        # Edges follow from their senders.
+        about["edges"] = {"parallel": layout.parallel}
+        layout = layout.senders
+    about["layers"] = list(map(_layer_as_json, layout.layers))
     text = json.dumps(_plain(about, strict=False)).encode()
     arrays: dict[str, Any] = {name: np.ascontiguousarray(getattr(scores, name)) for name in _ARRAYS}
     buffer = io.BytesIO()
@@ -144,12 +155,30 @@ def _archive(scores: Scores) -> bytes:
     return buffer.getvalue()
 
 
+def _layer_as_json(layer: Layer) -> dict[str, object]:
+    fields = dataclasses.asdict(layer)
+    if layer.part == "head":
+        del fields["part"]  # Format 1 has no such field.
+    return fields
+
+
+def _format_version(scores: Scores) -> int:
+    is_plain = (
+        noun_of(scores.layout) == "head"
+        and tuple(scores.axes) != Listed.names
+        and not (tuple(scores.axes) == Pairs.names and any("@" in label for label in scores.labels))
+        and _SETTINGS_OF_FORMAT_2.isdisjoint(scores.settings)
+        and scores.settings.get("metric") != "probability"
+    )
+    return analysis_of(scores).format_version if is_plain else 2
+
+
 def _checksum(archive: bytes) -> str:
     return hashlib.sha256(archive).hexdigest()
 
 
 def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
-    run = {"format_version": FORMAT_VERSION, "analysis": scores.analysis, "baseline": scores.baseline}
+    run = {"format_version": _format_version(scores), "analysis": scores.analysis, "baseline": scores.baseline}
     if analysis_of(scores).effects_in_run_json:
         run |= {"effect": scores.effect.squeeze(), "stderr": scores.stderr.squeeze(), "sets": scores.labels}
     run |= {name: scores.settings[name] for name in ("model", "revision", "devices") if name in scores.settings}

@@ -16,6 +16,10 @@ class Analysis:
     """`Scores.analysis`."""
     title: str
     meaning: str = "An effect is the metric after ablation, minus the baseline, averaged over the examples."
+    quantity: str | None = None
+    """What `effect` holds, if that is not a change in the metric."""
+    format_version: int = 1
+    """The earliest that can store it."""
     may_estimate: bool = False
     """Its table always says which effects are exact."""
     top_is_exact: bool = False

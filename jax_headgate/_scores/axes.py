@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from .._layout import Layout
+from .._layout import WHOLE_PARTS, noun_of
+from .columns import Columns, head_columns, label_columns, position_cell
 from .data import ScoreData, clip, size, studied
 
 Index = tuple[int, ...]
-Columns = dict[str, list[str | int | float | None]]
 
 _MAX_ROWS = 32
 _MAX_POSITIONS = 48
@@ -35,14 +35,17 @@ class Grid:
 class EffectAxes(ABC):
     names: ClassVar[tuple[str, ...]]
     """`Scores.axes`."""
-    noun: ClassVar[str] = "head"
-    """What one effect belongs to."""
     as_bars: ClassVar[bool] = False
     """Its figure is bars, not a heatmap."""
 
     def __init__(self, scores: ScoreData) -> None:
         self.scores = scores
         self.flat = np.arange(scores.effect.size).reshape(scores.effect.shape)
+
+    @property
+    def noun(self) -> str:
+        """What one effect belongs to."""
+        return noun_of(self.scores.layout)
 
     @abstractmethod
     def name(self, index: Index) -> str:
@@ -55,6 +58,12 @@ class EffectAxes(ABC):
     @abstractmethod
     def grids(self) -> list[Grid]:
         """A large one is cut to its largest effects, and its title says so."""
+
+    def find(self, name: str) -> Index:
+        """The inverse of `name`. It raises `ValueError` if no effect could have that name."""
+        if name not in self.scores.labels:
+            raise ValueError(f"{name!r} was not studied; {self.scores.labels[0]!r} was")
+        return (self.scores.labels.index(name),)
 
     def canonical(self) -> np.ndarray:
         """For each effect, the flat index under which it is listed. It differs where an effect appears twice."""
@@ -79,19 +88,24 @@ class Heads(EffectAxes):
     def name(self, index: Index) -> str:
         return self.scores.layout.name(*index)
 
+    def find(self, name: str) -> Index:
+        return self.scores.layout.index(name)
+
     def columns(self, entries: Sequence[Index]) -> Columns:
-        return _head_columns(self.scores.layout, entries)
+        return head_columns(self.scores.layout, entries)
 
     def grids(self) -> list[Grid]:
-        """One for each stack."""
+        """One for each stack and part, unless none of its effects was studied."""
         layers, grids = self.scores.layout.layers, []
-        stacks = list(dict.fromkeys(layer.stack for layer in layers))
-        for stack in stacks:
-            rows = [row for row, layer in enumerate(layers) if layer.stack == stack]
+        stacks, parts = ({getattr(layer, name) for layer in layers} for name in ("stack", "part"))
+        shown = np.ravel(studied(self.scores).any(axis=1)) | (len(parts) == 1)
+        for stack, part in dict.fromkeys((layer.stack, layer.part) for layer, show in zip(layers, shown) if show):
+            rows = [row for row, layer in enumerate(layers) if (layer.stack, layer.part) == (stack, part)]
             width = 1 + max(max(layers[row].heads, default=0) for row in rows)
             names, heads = [str(layers[row].index) for row in rows], [str(head) for head in range(width)]
-            title = stack if len(stacks) > 1 else ""
-            grids.append(Grid(self.flat[rows, :width], names, heads, "layer", "head", title, numbered=True))
+            title = " ".join(filter(None, [stack * (len(stacks) > 1), part * (parts != {"head"})]))
+            columns, axis = ([""], "") if part in WHOLE_PARTS else (heads, "head")
+            grids.append(Grid(self.flat[rows, :width], names, columns, "layer", axis, title, numbered=True))
         return grids
 
 
@@ -103,14 +117,20 @@ class HeadsByPosition(EffectAxes):
         row, head, *position = index
         return self.scores.layout.name(row, head) + "".join(f"@{self.scores.labels[i]}" for i in position)
 
+    def find(self, name: str) -> Index:
+        head, _, label = name.partition("@")
+        if label not in self.scores.labels:
+            raise ValueError(f"name a position too, as in '{head}@{self.scores.labels[-1]}'")
+        return *self.scores.layout.index(head), self.scores.labels.index(label)
+
     def columns(self, entries: Sequence[Index]) -> Columns:
-        positions = [int(label) if label.lstrip("-").isdigit() else label for label in self.scores.labels]
-        return _head_columns(self.scores.layout, entries) | {"position": [positions[index[2]] for index in entries]}
+        positions = list(map(position_cell, self.scores.labels))
+        return head_columns(self.scores.layout, entries) | {"position": [positions[index[2]] for index in entries]}
 
     def grids(self) -> list[Grid]:
         scores = self.scores
         flat, sizes = (array.reshape(-1, len(scores.labels)) for array in (self.flat, size(scores)))
-        rows, cut_rows = _largest(sizes.max(1), _MAX_ROWS, "heads")
+        rows, cut_rows = _largest(sizes.max(1), _MAX_ROWS, f"{self.noun}s")
         kept, cut_positions = _largest(sizes[rows].max(0), _MAX_POSITIONS, "positions")
         names = [self.name(divmod(row, scores.effect.shape[1])) for row in rows]
         labels, axis = [scores.labels[i] for i in kept], "position"
@@ -118,7 +138,7 @@ class HeadsByPosition(EffectAxes):
         if len(tokens) == len(scores.labels):
             labels = [f"{scores.labels[i]} {clip(str(tokens[i] or '').strip(' '), 16)}" for i in kept]
             axis = "position, and the first example's token"
-        return [Grid(flat[np.ix_(rows, kept)], names, labels, "head", axis, _title(cut_rows, cut_positions))]
+        return [Grid(flat[np.ix_(rows, kept)], names, labels, self.noun, axis, _title(cut_rows, cut_positions))]
 
 
 class Pairs(EffectAxes):
@@ -129,20 +149,22 @@ class Pairs(EffectAxes):
     def name(self, index: Index) -> str:
         return "+".join(dict.fromkeys(self.scores.labels[i] for i in index))
 
+    def find(self, name: str) -> Index:
+        first, _, second = name.partition("+")
+        return *super().find(first), *super().find(second or first)
+
     def columns(self, entries: Sequence[Index]) -> Columns:
-        layout = self.scores.layout
-        heads = [layout.index(label) for label in self.scores.labels]
         return {
-            **_head_columns(layout, [heads[first] for first, _ in entries], "first_"),
-            **_head_columns(layout, [heads[second] for _, second in entries], "second_"),
+            **label_columns(self.scores, [first for first, _ in entries], "first_"),
+            **label_columns(self.scores, [second for _, second in entries], "second_"),
             "kind": [self.note(index) or "single" for index in entries],
         }
 
     def grids(self) -> list[Grid]:
-        rows, cut = _largest(size(self.scores).max(1), _MAX_ROWS, "heads")
+        rows, cut = _largest(size(self.scores).max(1), _MAX_ROWS, f"{self.noun}s")
         names = [self.scores.labels[i] for i in rows]
-        axis = "head (diagonal: its own effect; elsewhere: both, minus each alone)"
-        return [Grid(self.flat[np.ix_(rows, rows)], names, names, "head", axis, _title(cut))]
+        axis = f"{self.noun} (diagonal: its own effect; elsewhere: both, minus each alone)"
+        return [Grid(self.flat[np.ix_(rows, rows)], names, names, self.noun, axis, _title(cut))]
 
     def canonical(self) -> np.ndarray:
         return np.minimum(self.flat, self.flat.T)
@@ -151,21 +173,33 @@ class Pairs(EffectAxes):
         return "" if index[0] == index[1] else "interaction"
 
 
-class Sets(EffectAxes):
-    names = ("set",)
-    noun = "set"
+class Listed(EffectAxes):
+    """Effects that fit no map of layers and heads: those of edges, or of heads at some positions."""
+
+    names: ClassVar[tuple[str, ...]] = ("name",)
     as_bars = True
 
     def name(self, index: Index) -> str:
         return self.scores.labels[index[0]]
 
     def columns(self, entries: Sequence[Index]) -> Columns:
-        return {"set": [self.name(index) for index in entries]}
+        return label_columns(self.scores, [index for (index,) in entries])
 
     def grids(self) -> list[Grid]:
-        rows, cut = _largest(size(self.scores), _MAX_ROWS, "sets")
+        rows, cut = _largest(size(self.scores), _MAX_ROWS, f"{self.noun}s")
         names = [clip(self.scores.labels[i], 40) for i in rows]
-        return [Grid(self.flat[rows, None], names, ["effect"], "set", "", _title(cut))]
+        return [Grid(self.flat[rows, None], names, ["effect"], self.noun, "", _title(cut))]
+
+
+class Sets(Listed):
+    names = ("set",)
+
+    @property
+    def noun(self) -> str:
+        return "set"
+
+    def columns(self, entries: Sequence[Index]) -> Columns:
+        return {"set": [self.name(index) for index in entries]}
 
     def faithfulness(self) -> np.ndarray | None:
         values = np.ravel(np.array(self.scores.details.get("faithfulness", ()), float))
@@ -173,19 +207,13 @@ class Sets(EffectAxes):
 
 
 def axes_of(scores: ScoreData) -> EffectAxes:
-    for kind in EffectAxes.__subclasses__():
+    kinds = EffectAxes.__subclasses__()
+    while kinds:
+        kind = kinds.pop()
         if kind.names == tuple(scores.axes):
             return kind(scores)
+        kinds += kind.__subclasses__()
     raise ValueError(f"effects with the axes {scores.axes} are not known to this jax_headgate: upgrade it")
-
-
-def _head_columns(layout: Layout, heads: Sequence[Index], prefix: str = "") -> Columns:
-    """A head takes three columns, because a spreadsheet or `read_csv` would read head `9.10` as 9.1."""
-    return {
-        f"{prefix}stack": [layout.layers[index[0]].stack for index in heads],
-        f"{prefix}layer": [layout.layers[index[0]].index for index in heads],
-        f"{prefix}head": [index[1] for index in heads],
-    }
 
 
 def _largest(sizes: np.ndarray, count: int, noun: str) -> tuple[list[int], str]:

@@ -84,7 +84,7 @@ def _heatmap(figure: Figure, scores: ScoreData) -> None:
                 ax.plot(*at.T, gid=name, scalex=False, scaley=False, **style)
                 legend[name] = Line2D([], [], **style)
     bar = figure.colorbar(image, ax=list(axes), pad=0.02, aspect=30)
-    bar.set_label(_effect_axis(scores), fontsize=8, **LITERAL)
+    bar.set_label(drawable(reading.quantity(scores)), fontsize=8, **LITERAL)
     bar.ax.tick_params(labelsize=8)
     if legend:
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False, fontsize=8)
@@ -130,8 +130,4 @@ def _bars(figure: Figure, scores: ScoreData) -> None:
     ax.set_yticks(range(len(sets)), [drawable(label) for label in grid.rows], fontsize=9, **LITERAL)
     ax.set_ylim(len(sets) - 0.4, -0.6)
     ax.set_title(grid.title, fontsize=9)
-    ax.set_xlabel(f"{_effect_axis(scores)}\nwhiskers: 95% interval; hollow: within noise", **LITERAL)
-
-
-def _effect_axis(scores: ScoreData) -> str:
-    return f"change in {drawable(reading.metric_name(scores))} (ablated - baseline)"
+    ax.set_xlabel(f"{drawable(reading.quantity(scores))}\nwhiskers: 95% interval; hollow: within noise", **LITERAL)

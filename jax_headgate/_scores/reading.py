@@ -1,7 +1,10 @@
 """The words that describe a result, and what is wrong with it."""
 
+import re
+
 import numpy as np
 
+from .._layout import noun_of
 from .analyses import analysis_of, has_curve
 from .axes import axes_of
 from .data import ScoreData, clip, size, studied, within_noise
@@ -47,7 +50,18 @@ def warnings(scores: ScoreData) -> list[str]:
 
 
 def title(scores: ScoreData) -> str:
-    return analysis_of(scores).title
+    return about_parts(scores, analysis_of(scores).title)
+
+
+def about_parts(scores: ScoreData, text: str) -> str:
+    """Words of ours about heads, for a result that may be about other parts or about edges."""
+    return re.sub(r"\bhead(?=s?\b)", noun_of(scores.layout), text)
+
+
+def quantity(scores: ScoreData) -> str:
+    """What the numbers in `effect` are."""
+    changed = "restored" if scores.settings.get("restore") else "ablated"
+    return analysis_of(scores).quantity or f"change in {metric_name(scores)} ({changed} - baseline)"
 
 
 def subtitle(scores: ScoreData) -> str:
@@ -55,9 +69,14 @@ def subtitle(scores: ScoreData) -> str:
     settings, count = scores.settings, scores.per_example.shape[-1]
     parts = [
         clip(str(settings.get("model") or ""), 48),
-        f"{settings['ablation']} ablation" if settings.get("ablation") else "",
+        "restoring"
+        if settings.get("restore")
+        else f"{settings['ablation']} ablation"
+        if settings.get("ablation")
+        else "",
         f"{count:,} {'held-out ' * bool(scores.details.get('held_out'))}example{'s' * (count != 1)}",
-        f"baseline {scores.baseline:.4g}",
+        # A result that is not about a metric has none.
+        f"baseline {scores.baseline:.4g}" if "metric" in settings or analysis_of(scores).quantity is None else "",
     ]
     return ", ".join(filter(None, parts))
 
@@ -70,12 +89,15 @@ def findings(scores: ScoreData) -> list[tuple[str, str]]:
     """The details worth a line of their own, as `(name, text)`."""
     details, lines = scores.details, []
     if "heads" in details and (fate := analysis_of(scores).heads_are):
-        name = f"heads {fate} ({len(details['heads'])})"
+        name = f"{noun_of(scores.layout)}s {fate} ({len(details['heads']):,})"
         lines.append((name, ", ".join(details["heads"]) or "none"))
     for key, name in (
         ("faithfulness", "faithfulness" + " on held-out examples" * bool(details.get("held_out"))),
         ("fit_faithfulness", "faithfulness on fitted examples"),
-        ("total", "effect of all these heads together"),
+        ("total", about_parts(scores, "effect of all these heads together")),
+        ("gap", "gap to the run that is patched in"),
+        ("mlps", "share of all MLPs"),
+        ("biases", "share of the biases"),
     ):
         values = np.ravel(details.get(key, ()))
         if len(values) == 1 and values[0] is not None:
@@ -94,14 +116,20 @@ def summary(scores: ScoreData, k: int = 10) -> str:
     else:
         # After `rank`, an estimate that outranks a measured effect is more often wrong than right.
         entries.sort(key=lambda i: (not scores.exact[i], -sizes[i]))
-    table = [(axes.noun, "effect", "stderr", "")]
+    gap = scores.details.get("gap")
+    table = [
+        (axes.noun, "effect" if analysis_of(scores).quantity is None else "value", "stderr", "of gap" * bool(gap), "")
+    ]
     for i in entries[:k]:
         notes = [axes.note(i), "" if scores.exact[i] else "estimated", "within noise" if noise[i] else ""]
         stderr = f"{scores.stderr[i]:.3g}" if np.isfinite(scores.stderr[i]) else "-"
         note = ", ".join(filter(None, notes))
-        table.append((clip(axes.name(i), 60), f"{scores.effect[i]:+.4g}", stderr, note))
-    a, b, c, _ = (max(map(len, column)) for column in zip(*table))
-    lines += [f"{name:<{a}}  {effect:>{b}}  {se:>{c}}  {note}".rstrip() for name, effect, se, note in table]
+        share = f"{scores.effect[i] / gap:.1%}" if gap else ""
+        table.append((clip(axes.name(i), 60), f"{scores.effect[i]:+.4g}", stderr, share, note))
+    name_width, *widths, _ = (max(map(len, column)) for column in zip(*table))
+    for name, *numbers, note in table:
+        cells = [number.rjust(width) for number, width in zip(numbers, widths) if width]
+        lines.append("  ".join([name.ljust(name_width), *cells, note]).rstrip())
     if len(entries) > k:
         estimates = sum(not scores.exact[i] for i in entries[k:])
         lines.append(f"and {len(entries) - k:,} more" + (f", {estimates:,} estimated" if estimates else ""))

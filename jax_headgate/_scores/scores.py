@@ -8,7 +8,7 @@ import numpy as np
 from . import reading, table
 from .analyses import analysis_of
 from .axes import axes_of
-from .data import ScoreData
+from .data import ScoreData, studied
 
 if TYPE_CHECKING:
     import pandas
@@ -21,14 +21,17 @@ class Scores(ScoreData):
 
     | `analysis` | `axes` of `effect` |
     |---|---|
-    | `sweep`, `rank`, `shapley` | `layer`, `head`; NaN where the layout has no head or none was studied |
+    | `sweep`, `rank`, `shapley`, `direct`, `paths` | `layer`, `head`; NaN where there is none, or it was not studied |
     | `positions` | `layer`, `head`, `position`; `labels` names the positions |
+    | those, on edges or on names with `@` | `name`; `labels` has the names |
     | `pairs` | `first`, `second`; `labels` names the heads; single effects on the diagonal |
     | `ablate`, `circuit`, `prune` | `set`; `labels` names the gate configurations |
 
     >>> scores = hg.sweep(experiment)
     >>> scores.axes, scores.per_example.shape
     (('layer', 'head'), (3, 4, 4))
+    >>> scores["1.2"] == float(scores.effect[1, 2])
+    True
 
     Attributes:
         layout: which heads the model has.
@@ -51,6 +54,26 @@ class Scores(ScoreData):
     def faithfulness(self) -> Any:
         """`(kept - none) / (all - none)`: a number after `circuit`; one per set after `ablate`."""
         return self._detail("faithfulness", "circuit, and ablate with faithfulness=True,")
+
+    @property
+    def share(self) -> np.ndarray:
+        """After patching: `effect` as a share of `details["gap"]`, the other run's metric minus the baseline."""
+        return self.effect / self._detail("gap", "patching experiments, if their two runs clearly differ,")
+
+    def __getitem__(self, name: str) -> float:
+        """The effect of that name, such as `"9.6"`, `"mlp.9"`, `"5.5@S2"` or `"8.6->q.9.9"`."""
+        if not isinstance(name, str):
+            raise TypeError(f"look an effect up by text such as '9.10', not {name!r}; `effect` is the array")
+        try:
+            index = axes_of(self).find(name.strip())
+        except ValueError as error:
+            raise KeyError(str(error)) from None
+        if not studied(self)[index]:
+            raise KeyError(f"{name!r} was not studied")
+        return float(self.effect[index])
+
+    # With only `__getitem__`, Python would iterate by asking for 0, 1, 2 and so on.
+    __iter__ = None
 
     def _detail(self, name: str, source: str) -> Any:
         if name not in self.details:

@@ -1,7 +1,8 @@
 """A result as a table, with a row for each effect."""
 
 from .analyses import analysis_of
-from .axes import Columns, axes_of
+from .axes import axes_of
+from .columns import Columns
 from .data import ScoreData
 
 

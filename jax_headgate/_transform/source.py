@@ -67,6 +67,9 @@ class FunctionSource:
     def positions(self) -> tuple[int, ...]:
         return self.setting.position_labels
 
+    def named_positions(self) -> Mapping[str, np.ndarray]:
+        return {}
+
     @property
     def causal(self) -> bool:
         return False

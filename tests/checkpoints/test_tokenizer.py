@@ -9,6 +9,7 @@ import tokenizer_cases
 from jax_headgate import read_prompts
 from jax_headgate._checkpoints.tokenizer import Tokenizer
 from jax_headgate._description import ModelDescription
+from jax_headgate._prompts.study import Question
 
 
 def samples(name, rows, **options):
@@ -17,7 +18,7 @@ def samples(name, rows, **options):
     except ConnectionError as error:
         pytest.skip(f"offline: {error}")
     options = {"bos": False, "verbatim": False, **options}
-    return description.study(read_prompts(rows), "zero", "logprob", **options).samples
+    return description.study(read_prompts(rows), Question("zero", "logprob", **options)).samples
 
 
 @pytest.mark.hub

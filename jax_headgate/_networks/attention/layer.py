@@ -44,25 +44,43 @@ class Attention:
     def normed(self, x: jax.Array) -> jax.Array:
         return x if self.norm is None else self.norm(x)
 
-    def _heads(
-        self, linear: Linear, x: jax.Array, norm: Norm | None = None, positions: jax.Array | None = None
-    ) -> jax.Array:
-        flat = linear(x)
+    def vectors(self, part: str, normed: jax.Array) -> jax.Array:
+        """The queries, keys or values (`part` is their first letter) as `(*tokens, head, dim)`, before any rotation."""
+        linear, norm = self._makers(part)
+        flat = linear(normed)
         heads = flat.reshape(*flat.shape[:-1], flat.shape[-1] // self.head_dim, self.head_dim)
-        if norm is not None:
-            heads = norm(heads)
-        if self.rotary is not None and positions is not None:
-            heads = self.rotary(heads, positions)
-        return heads
+        return heads if norm is None else norm(heads)
 
-    def queries(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._heads(self.query, x, self.query_norm, positions)
+    def vectors_of_heads(self, part: str, x: jax.Array, heads: jax.Array) -> jax.Array:
+        """`vectors` for the query heads at the indices `heads`, from a `(head, token, width)` stream for each."""
+        linear, norm = self._makers(part)
+        owners = heads if part == "q" else jnp.array(self.key_of)[heads]
+        linears = jax.tree.map(lambda stack: stack[owners], linear.by_head(self.head_dim))
+        found = jax.vmap(Linear.__call__, out_axes=1)(linears, self.normed(x))
+        return found if norm is None else norm(found)
 
-    def keys_values(self, x: jax.Array, positions: jax.Array | None) -> KeysValues:
-        k, v = self._heads(self.key, x, self.key_norm, positions), self._heads(self.value, x)
+    def _makers(self, part: str) -> tuple[Linear, Norm | None]:
+        return {"q": (self.query, self.query_norm), "k": (self.key, self.key_norm), "v": (self.value, None)}[part]
+
+    def rotated(self, heads: jax.Array, positions: jax.Array | None) -> jax.Array:
+        return heads if self.rotary is None or positions is None else self.rotary(heads, positions)
+
+    def queries(self, normed: jax.Array, positions: jax.Array) -> jax.Array:
+        return self.rotated(self.vectors("q", normed), positions)
+
+    def keys_values(self, normed: jax.Array, positions: jax.Array | None) -> KeysValues:
+        return self.paired(self.vectors("k", normed), self.vectors("v", normed), positions)
+
+    def paired(self, k: jax.Array, v: jax.Array, positions: jax.Array | None) -> KeysValues:
+        """From `vectors` to what `mix` takes."""
         # A weight of 0 times a NaN value is NaN, which would reach other prompts. In the key, the mask stops it.
         finite = jnp.isfinite(v)
-        return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0).astype(self.precision.dtype)
+        k = jnp.where(finite, self.rotated(k, positions), jnp.nan)
+        return k, jnp.where(finite, v, 0).astype(self.precision.dtype)
+
+    def for_each_query(self, shared: jax.Array) -> jax.Array:
+        """Keys or values, `(..., head, dim)`, with a copy for each query head that reads them."""
+        return shared if shared.shape[-2] == len(self.key_of) else shared[..., np.array(self.key_of), :]
 
     def mix(
         self, q: jax.Array, k: jax.Array, v: jax.Array, queries: Queries, keys: Keys, tiling: Tiling | None
@@ -72,8 +90,8 @@ class Attention:
         if not n_heads:
             return q.astype(self.precision.dtype)
         if self.key_of != tuple(head * n_kv // n_heads for head in range(n_heads)) or n_heads % n_kv:
-            # Pruning has left groups of unequal size.
-            k, v, n_kv = k[:, :, np.array(self.key_of)], v[:, :, np.array(self.key_of)], n_heads
+            # Pruning has left groups of unequal size, or each head has its own copy already.
+            k, v, n_kv = self.for_each_query(k), self.for_each_query(v), n_heads
         q = rearrange(q, "block query (kv group) dim -> block query kv group dim", kv=n_kv)
         if tiling is None:
             mixed = attend_whole(q, k, v, queries, keys, self.scoring)

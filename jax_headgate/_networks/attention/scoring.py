@@ -43,6 +43,11 @@ class Keys:
     high: Array
     depth: Array
 
+    def seen_by(self, queries: Queries) -> Array:
+        """`(..., query, key)`."""
+        mark = queries.mark[..., :, None]
+        return (self.low[..., None, :] <= mark) & (mark < self.high[..., None, :])
+
 
 @node
 class Scoring:
@@ -58,8 +63,7 @@ class Scoring:
         """From `(..., query, kv, group, dim)` and `(..., key, kv, dim)` to `(..., kv, group, query, key)`."""
         scores = score_product("...qhgi,...khi->...hgqk", q, k, self.precision)
         scores = soft_cap(scores * self.scale, self.cap)
-        mark = queries.mark[..., :, None]
-        visible = (keys.low[..., None, :] <= mark) & (mark < keys.high[..., None, :])
+        visible = keys.seen_by(queries)
         distance = queries.depth[..., :, None] - keys.depth[..., None, :]
         if self.relative is not None:
             bias = self.relative(distance)

@@ -1,6 +1,7 @@
 """Each family turns a config into a `Network` of placeholders. Importing its file here makes it known."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from ..._checkpoints.config import Config, Setting
 from ..._precision import Precision
@@ -31,4 +32,4 @@ def describe(
     config.require("is_causal", network.task in ("causal", "seq2seq"))
     config.require("is_encoder_decoder", network.task == "seq2seq")
     config.refuse_unread()
-    return build.with_stored_names(network)
+    return build.with_stored_names(replace(network, family=kind))

@@ -4,19 +4,27 @@ import jax
 
 from ..._pytrees import node
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, Activation, Embedding, LayerNorm, Norm, Readout
+from ..layers import MLP, Activation, After, Embedding, LayerNorm, Norm, Readout
 from ..network import Block, Network, Tower
 
 
 @node
-class PostNorm:
+class PostNorm(After):
     first: LayerNorm
     mlp: MLP
     second: LayerNorm
 
-    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+    keeps_sums = False
+
+    def streams(self, x: jax.Array, attended: jax.Array) -> tuple[jax.Array, jax.Array]:
         x = self.first(x + attended)
-        return self.second(x + self.mlp(x))
+        return x, x
+
+    def branch(self, read: jax.Array) -> jax.Array:
+        return self.mlp(read)
+
+    def join(self, stream: jax.Array, added: jax.Array) -> jax.Array:
+        return self.second(stream + added)
 
 
 def classifier(build: NetworkBuilder, tower: Tower, context: int, pooler: str, activation: str, output: str) -> Network:

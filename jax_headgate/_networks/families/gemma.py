@@ -7,21 +7,24 @@ import jax
 from ..._pytrees import node
 from ..attention.positions import rotary
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, RMSNorm
+from ..layers import MLP, After, RMSNorm
 from ..network import Block, Network
 from .llama import Decoder
 
 
 @node
-class Sandwich:
+class Sandwich(After):
     after_attention: RMSNorm
     before_mlp: RMSNorm
     after_mlp: RMSNorm
     mlp: MLP
 
-    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
-        x = x + self.after_attention(attended)
-        return x + self.after_mlp(self.mlp(self.before_mlp(x)))
+    @property
+    def attention_norm(self) -> RMSNorm:
+        return self.after_attention
+
+    def branch(self, read: jax.Array) -> jax.Array:
+        return self.after_mlp(self.mlp(self.before_mlp(read)))
 
 
 def _decoder(build: NetworkBuilder, context: int) -> Decoder:

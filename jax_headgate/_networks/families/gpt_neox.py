@@ -1,23 +1,9 @@
 """GPT-NeoX, the architecture of Pythia."""
 
-import jax
-
-from ..._pytrees import node
 from ..attention.positions import rotary
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, Embedding, Norm, PreNorm, Readout
+from ..layers import MLP, Embedding, Parallel, PreNorm, Readout
 from ..network import Block, Network, Tower
-
-
-@node
-class Parallel:
-    """The MLP reads the stream from before attention."""
-
-    norm: Norm
-    mlp: MLP
-
-    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
-        return self.mlp(self.norm(x)) + attended + x
 
 
 @family("gpt_neox")

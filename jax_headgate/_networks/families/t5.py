@@ -1,7 +1,5 @@
 """T5 and Flan-T5, with the stacks `encoder`, `decoder` and `cross`."""
 
-import jax
-
 from ..._pytrees import node
 from ..attention.positions import RelativeBias
 from ..builder import NetworkBuilder, family
@@ -10,11 +8,10 @@ from ..network import Block, Network, Tower
 
 
 @node
-class Residual:
+class Residual(After):
     """The decoder's self-attention has no MLP after it."""
 
-    def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
-        return x + attended
+    has_mlp = False
 
 
 @family("t5")
@@ -53,7 +50,7 @@ def t5(build: NetworkBuilder) -> Network:
         inner = f"{at}.EncDecAttention" if cross else f"{at}.SelfAttention"
         # Every layer uses the first one's table, so pruning leaves that whole.
         name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        table = build.matrix(name, n_buckets, n_heads, columns=layer.heads)
+        table = build.matrix(name, n_buckets, n_heads, columns=tuple(layer.heads))
         return build.block(
             layer,
             (f"{inner}.q", f"{inner}.k", f"{inner}.v", f"{inner}.o"),

@@ -1,0 +1,78 @@
+"""Where does a head look?"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .._engine import Devices, show_bytes
+from .._experiment import Experiment, pretrained
+from .._layout import HeadNames
+from .._networks.inspection import patterns
+from .._packing.padded import padded_batches, read_by_model
+from .._packing.source import PromptSource
+from .._scores.patterns import Patterns, sides_of
+
+Head = tuple[int, int]
+
+
+def attention(experiment: Experiment, heads: HeadNames | None = None) -> Patterns:
+    """The attention patterns of `heads` (all by default) on the experiment's prompts, with nothing ablated.
+
+    The result maps each head's name to `(examples, queries, keys)`. Prompts are aligned at their ends, so `[:, -1]` is
+    from each one's last token, and the places before a shorter one are 0. It also has `tokens`, the text at each place
+    of each example; for T5, `decoder_tokens`; and `plot(heads=None, example=0)`, which gives a matplotlib figure.
+
+    >>> result = hg.attention(experiment, "1.2")
+    >>> result["1.2"].shape, result.tokens[1]
+    ((4, 7, 7), ['', '', '', 'w5', 'w6', 'w7', 'w12'])
+    """
+    source, devices = pretrained(experiment, "attention")
+    layout, study = source.network.layout, source.study
+    chosen = layout.indices(layout.names if heads is None else heads)
+    if not chosen:
+        raise ValueError("name at least one head")
+    prompts, decoders = zip(*(read_by_model(study, example) for example in range(len(study.samples))))
+    lengths = {
+        "prompt": max(len(each.tokens) for each in prompts),
+        "decoder": max(len(each.tokens) if each else 0 for each in decoders),
+    }
+    shapes = {head: (len(prompts), *map(lengths.__getitem__, sides_of(layout.layers[head[0]]))) for head in chosen}
+    need = 4 * sum(int(np.prod(shape)) for shape in shapes.values())
+    if need >= devices.memory:
+        raise MemoryError(
+            f"the patterns of {len(chosen):,} heads need {show_bytes(need)}, but the budget leaves "
+            f"{show_bytes(devices.memory)} beside the weights: name fewer heads, use fewer prompts, or raise `memory=`"
+        )
+
+    arrays = {head: np.zeros(shape, np.float32) for head, shape in shapes.items()}
+    for head, examples, found in batches_of_patterns(source, devices, chosen, need):
+        # A batch has padding of its own. Prompts are aligned at their ends, and a decoder's tokens at their starts.
+        counts = np.minimum(found.shape[1:], shapes[head][1:])
+        sides = sides_of(layout.layers[head[0]])
+        queries, keys = (
+            slice(-count, None) if side == "prompt" else slice(count) for side, count in zip(sides, counts)
+        )
+        arrays[head][examples, queries, keys] = found[:, queries, keys]
+
+    def padding(tokens: Sequence[int], side: str) -> list[str]:
+        return [""] * (lengths[side] - len(tokens))
+
+    return Patterns(
+        {layout.name(*head): array for head, array in arrays.items()},
+        layout,
+        tokens=[padding(each.tokens, "prompt") + study.spell(each.tokens) for each in prompts],
+        decoder_tokens=[study.spell(each.tokens) + padding(each.tokens, "decoder") for each in decoders if each],
+    )
+
+
+def batches_of_patterns(
+    source: PromptSource, devices: Devices, heads: Sequence[Head], reserved: int = 0
+) -> Iterator[tuple[Head, list[int], np.ndarray]]:
+    """A head, some examples, and its padded pattern on them. `reserved` bytes of the budget are left alone."""
+    by_row: dict[int, list[int]] = {}
+    for row, head in heads:
+        by_row.setdefault(row, []).append(head)
+    network = devices.workers[0].place(source.network)
+    for examples, prompt, decoder in padded_batches(source.sizes, source.study, devices, reserved):
+        for row, head, found in patterns(network, prompt, decoder, by_row):
+            yield (row, head), examples, found[: len(examples)]

@@ -1,0 +1,98 @@
+"""What does each part write into the answer, by itself?"""
+
+import numpy as np
+
+from .._experiment import Experiment, pretrained, running
+from .._layout import EDGES
+from .._networks.inspection import direct_shares
+from .._networks.layers import LayerNorm, RMSNorm
+from .._networks.network import Network
+from .._packing.padded import padded_batches
+from .._precision import Precision
+from .._prompts.study import Study
+from .._scores import Analysis, Scores, register
+from .._scores.axes import Heads
+from .results import summarise
+
+_DIRECT = register(
+    Analysis(
+        "direct",
+        "Direct share of each head",
+        meaning="A direct share is what one of them adds to the logit difference through the last norm alone, with "
+        "that norm's scale held as it is. The shares and the biases sum to the baseline.",
+        quantity="direct share of the logit difference",
+        format_version=2,
+    )
+)
+
+
+def direct(experiment: Experiment) -> Scores:
+    """What `embed`, each head, and each MLP if they are among the `parts`, add straight to the logit difference.
+
+    Nothing is ablated. The shares, `details["biases"]`, and `details["mlps"]` if MLPs are not listed, sum to the
+    baseline. A head whose share is larger than the cost of ablating it is being made up for by later ones.
+
+    >>> rows = [{"prompt": "w5 w6", "answer": "w7", "wrong_answer": "w8"}]
+    >>> scores = hg.direct(hg.load_model(CHECKPOINT).experiment(rows, parts="head,mlp"))
+    >>> bool(np.isclose(np.nansum(scores.effect) + scores.details["biases"], scores.baseline, atol=1e-4))
+    True
+    """
+    source, devices = pretrained(experiment, "direct")
+    network, study = source.network, source.study
+    _check_model(network)
+    _check_study(study)
+    lists_mlps = "mlp" in study.parts or study.parts == EDGES
+    layout = network.layout_of(("embed", "head", "mlp") if lists_mlps else ("embed", "head"))
+    head_rows, mlp_rows = ([i for i, row in enumerate(layout.layers) if row.part == part] for part in ("head", "mlp"))
+
+    n_examples = len(study.samples)
+    per_example = np.full((*layout.shape, n_examples), np.nan, np.float32)
+    mlps, biases, baseline = np.zeros((3, n_examples), np.float32)
+    answers = np.array([(sample.answers[0][0], sample.wrong_answers[0][0]) for sample in study.samples], np.int32)
+    placed = devices.workers[0].place(network)
+    for examples, batch, _ in padded_batches(source.sizes, study, devices):
+        count = len(examples)
+        found = direct_shares(placed, batch, answers[np.resize(examples, len(batch.tokens))])
+        per_example[0, 0, examples] = found.embedding[:count]
+        for row, shares in zip(head_rows, found.heads):
+            per_example[row, np.array(layout.layers[row].heads, int)[:, None], examples] = shares[:, :count]
+        for row, shares in zip(mlp_rows, found.mlps):
+            per_example[row, 0, examples] = shares[:count]
+        mlps[examples], biases[examples], baseline[examples] = (
+            np.sum(found.mlps, axis=0)[:count],
+            found.biases[:count],
+            found.total[:count],
+        )
+
+    details = {"biases": float(biases.mean())} | ({} if lists_mlps else {"mlps": float(mlps.mean())})
+    _check_sum(np.vstack([per_example[layout.present], biases, mlps * (not lists_mlps)]), baseline, network.precision)
+    with running(experiment) as runner:
+        return summarise(
+            runner, _DIRECT, Heads, baseline, per_example, exact=layout.present, details=details, layout=layout
+        )
+
+
+def _check_model(network: Network) -> None:
+    readout = network.readout
+    if network.task != "causal" or not all(block.after.keeps_sums for block in network.blocks):
+        raise ValueError("direct shares are for decoder-only models, whose last stream is the sum of what parts add")
+    if readout.cap is not None or [isinstance(layer, LayerNorm | RMSNorm) for layer in readout.before] != [True]:
+        raise ValueError("this model's logits are capped, or pass through more than a norm, so no shares sum to them")
+
+
+def _check_study(study: Study) -> None:
+    if inner := [part for part in study.parts if part not in ("head", "mlp", "edge")]:
+        raise ValueError(f"only heads and MLPs add to the stream, so {inner[0]} has no direct share: leave it out")
+    one_each = all(len(sample.answers) == len(sample.wrong_answers) == 1 for sample in study.samples)
+    if study.metric != "logprob" or not study.softmax_cancels or not one_each:
+        raise ValueError(
+            "direct shares sum only to a difference of two logits: use the metric logprob, with one answer and one "
+            "wrong answer of one token each in every row"
+        )
+
+
+def _check_sum(shares: np.ndarray, baseline: np.ndarray, precision: Precision) -> None:
+    """Both were computed on their own, so this catches a family with a step that the shares do not know of."""
+    allowed = (0.05 if precision is Precision.HALF else 1e-3) * (1 + np.abs(shares).sum(0))
+    if (np.abs(shares.sum(0) - baseline) > allowed).any():
+        raise ValueError("the direct shares do not sum to this model's logit difference, so they would mislead")

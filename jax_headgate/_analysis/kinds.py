@@ -1,0 +1,78 @@
+"""What kind of head is each? The three kinds in an induction circuit (Olsson et al. 2022) show on random tokens."""
+
+import numpy as np
+
+from .._experiment import pretrained
+from .._model import Model, description_of
+from .._scores import Analysis, Scores, register
+from .._scores.axes import Heads
+from .attention import batches_of_patterns
+from .results import standard_error
+
+_KINDS = {
+    "previous": "the token before",
+    "duplicate": "the earlier copy of the same token",
+    "induction": "the token after the earlier copy",
+}
+for _kind, _target in _KINDS.items():
+    register(
+        Analysis(
+            _kind,
+            f"{_kind.capitalize()}{'-token' * (_kind != 'induction')} score of each head",
+            meaning=f"A score is the mean attention to {_target}, on random tokens that are then repeated.",
+            quantity=f"attention to {_target}",
+            format_version=2,
+        )
+    )
+
+
+def head_kinds(model: Model, *, length: int = 50, examples: int = 16, seed: int = 0) -> dict[str, Scores]:
+    """How much each head is a `"previous"`-token, a `"duplicate"`-token and an `"induction"` head, from 0 to 1.
+
+    Each example is the beginning-of-sequence token, `length` different random tokens, and the same again. A score is
+    the mean attention, from the repeat, to the token before, to the earlier copy, or to the token after that copy.
+
+    >>> sorted(hg.head_kinds(hg.load_model(CHECKPOINT), examples=2))
+    ['duplicate', 'induction', 'previous']
+
+    Args:
+        length: cut to what the model's context and vocabulary allow.
+    """
+    description = description_of(model)
+    outline = description.outline
+    if outline.task != "causal":
+        raise ValueError("these kinds of head are defined for decoder-only models")
+    if length < 2 or examples < 1:
+        raise ValueError(f"length must be at least 2, and examples at least 1; not {length} and {examples}")
+    vocabulary = description.tokenizer.ordinary_ids(outline.tower.embedding.tokens.shape[0])
+    length = min(length, (outline.context - 1) // 2, len(vocabulary))
+    rng = np.random.default_rng(seed)
+    rows = [np.tile(rng.choice(vocabulary, length, replace=False), 2).tolist() for _ in range(examples)]
+    # This metric needs no answers. It is never computed.
+    experiment = model.experiment(rows, metric="kl", bos=outline.start_token is not None)
+
+    layout = model.layout
+    # Prompts end with their batch, so the repeat is the last so many places.
+    queries = np.arange(-length, 0)
+    keys = np.stack([queries - 1, queries - length, queries - length + 1])
+    found = np.full((len(_KINDS), *layout.shape, examples), np.nan, np.float32)
+    source, devices = pretrained(experiment, "head_kinds")
+    for (row, head), chosen, pattern in batches_of_patterns(source, devices, layout.indices(layout.names)):
+        found[:, row, head, chosen] = pattern[:, queries, keys].mean(-1).T
+
+    settings = {name: source.settings[name] for name in ("model", "revision", "dtype")}
+    return {
+        kind: Scores(
+            analysis=kind,
+            layout=layout,
+            axes=Heads.names,
+            effect=per_example.mean(-1, dtype=np.float64),
+            stderr=standard_error(per_example),
+            per_example=per_example,
+            exact=layout.present,
+            baseline_per_example=np.zeros(examples, np.float32),
+            examples=experiment.examples,
+            settings={**settings, "length": length, "seed": seed},
+        )
+        for kind, per_example in zip(_KINDS, found)
+    }

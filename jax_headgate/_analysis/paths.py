@@ -1,0 +1,56 @@
+"""Whose output do these receivers use? Path patching, as in Wang et al. 2022."""
+
+import numpy as np
+
+from .._edges import EdgeLayout
+from .._experiment import Experiment, pretrained, running, with_source
+from .._layout import HeadNames, split_names
+from .._scores import Analysis, Scores, register
+from .results import summarise_each
+from .targets import Targets
+
+_PATHS = register(
+    Analysis(
+        "paths",
+        "Effect of each sender through the receivers",
+        meaning="An effect is the metric with one sender ablated as the receivers see it, and nowhere else, minus the "
+        "baseline, averaged over the examples.",
+        format_version=2,
+    )
+)
+
+
+def paths(experiment: Experiment, into: HeadNames) -> Scores:
+    """The effect of each sender through some receivers: of ablating its edges into all of them together.
+
+    The result is named by sender: `embed`, heads and MLPs. One that comes after all the receivers has no effect to
+    give, and is NaN in `effect`. The experiment's `parts` play no part.
+
+    >>> [name for name, _ in sorted(hg.paths(experiment, "mlp.0").top())]
+    ['0.0', '0.1', '0.2', '0.3', 'embed']
+
+    Args:
+        into: receivers such as `"q.9.6"`, `"k.9.6"`, `"v.9.6"`, `"mlp.9"` and `"out"`, or patterns such as `"q.9.*"`.
+            With a position, as in `"v.8.6@S2"`, only what they read at that token.
+    """
+    source, devices = pretrained(experiment, "paths")
+    with running(with_source(experiment, source.with_edges(devices))) as runner:
+        layout = runner.layout
+        assert isinstance(layout, EdgeLayout)
+        names = split_names(into)
+        if not names:
+            raise ValueError("name at least one receiver, such as out")
+        ends = [name.partition("@") for name in names]
+        edges = Targets.named(
+            runner, [f"*->{each}{at}{label}" for name, at, label in ends for each in layout.receivers_like(name)]
+        )
+
+        rows, columns = edges.heads.T
+        sender_of = columns % np.array([layout.n_senders(row) for row in range(len(layout))])[rows]
+        senders = np.unique(sender_of)
+        found = runner.evaluate(
+            edges.in_sets([np.flatnonzero(sender_of == sender) for sender in senders]), label="paths"
+        )
+        settings = {"into": names, **edges.spots.settings}
+        targets = Targets.of(layout.senders)[senders]
+        return summarise_each(runner, _PATHS, targets, found.baseline, found.per_example, settings=settings)

@@ -1,0 +1,56 @@
+"""`headgate attention`."""
+
+import argparse
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._analysis.attention import attention
+from .._files import staged
+from .._report import stored_files
+from .._scores.patterns import Patterns
+from .folder import claimed
+from .job import Job
+from .options import add_common
+
+SUMMARY = "store and draw where heads attend"
+EXAMPLE = "headgate attention gpt2 prompts.csv --heads 9.6,9.9"
+
+_FILES = _ARRAYS, _PICTURE = "attention.npz", "attention.png"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser)
+    parser.add_argument("--heads", help="such as 9.6,9.9 (default: all)")
+    # No metric is computed, and this one asks for no answers.
+    parser.set_defaults(metric="kl")
+
+
+def run(args: argparse.Namespace) -> None:
+    job = Job(args)
+    job.description.outline.layout.indices(args.heads or "")
+    others = [] if _request_of(job.folder) == job.request else [job.folder / name for name in _FILES]
+    with claimed(job.folder, job.request, args.overwrite, others):
+        found = attention(job.experiment(lambda _: None), args.heads)
+        if jax.process_index() == 0:
+            _store(found, job.folder, job.request)
+            print(f"{found}\nwrote {job.folder / _PICTURE} and {job.folder / _ARRAYS}")
+
+
+def _request_of(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(folder / _ARRAYS) as stored:
+        return str(stored["request"])
+    return None
+
+
+def _store(found: Patterns, folder: Path, request: str) -> None:
+    arrays: dict[str, Any] = {**found, "tokens": found.tokens, "request": request}
+    if found.decoder_tokens:
+        arrays["decoder_tokens"] = found.decoder_tokens
+    with staged(folder, replacing=stored_files(folder), first=_ARRAYS, last=_PICTURE) as staging:
+        np.savez(staging / _ARRAYS, **arrays)
+        found.plot().savefig(staging / _PICTURE, dpi=150)

@@ -1,0 +1,70 @@
+"""A study's samples as padded batches, for passes that look inside the model and gate nothing."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._engine import Devices
+from .._networks.attention.tiling import Tiling
+from .._networks.inspection import Padded
+from .._prompts.samples import Input
+from .._prompts.study import Study
+from .batching import by_length
+from .footprint import NetworkSizes
+from .sizes import round_up
+
+
+class PaddedBatch(NamedTuple):
+    examples: list[int]
+    """The rows after these repeat the last of them."""
+    prompt: Padded
+    """Padded at the start, so that all end together."""
+    decoder: Padded | None
+    """Padded at the end."""
+
+
+def read_by_model(study: Study, example: int) -> tuple[Input, Input | None]:
+    """An example's prompt, and what a decoder of its own reads. Where answers are whole texts, the first is read."""
+    sample = study.samples[example]
+    answer = sample.answers[0] if sample.whole and sample.answers else ()
+    if study.task == "seq2seq":
+        return sample.prompt, _plain((study.start_token or 0, *answer[:-1]))
+    return _plain(sample.prompt.tokens + answer) if answer else sample.prompt, None
+
+
+def padded_batches(sizes: NetworkSizes, study: Study, devices: Devices, reserved: int = 0) -> Iterator[PaddedBatch]:
+    """Batches that fit the memory budget, less the `reserved` bytes."""
+    for group in by_length(study, range(len(study.samples))):
+        prompts, decoders = zip(*(read_by_model(study, example) for example in group))
+        lengths = [round_up(max(len(each.tokens) if each else 0 for each in side)) for side in (prompts, decoders)]
+        need = _bytes_per_row(sizes, max(lengths))
+        devices.require_bytes(reserved + need)
+        most = max(1, min(devices.rows // max(lengths), (devices.memory - reserved) // need))
+        size = math.ceil(len(group) / math.ceil(len(group) / most))
+        for start in range(0, len(group), size):
+            rows = np.minimum(np.arange(start, start + size), len(group) - 1)
+            prompt = _padded([prompts[row] for row in rows], lengths[0], at_start=True)
+            decoder = _padded([decoders[row] for row in rows], lengths[1], at_start=False) if lengths[1] else None
+            yield PaddedBatch(group[start : start + size], prompt, decoder)
+
+
+def _bytes_per_row(sizes: NetworkSizes, length: int) -> int:
+    """One layer's values, one head's whole pattern, and what each layer leaves at the last place."""
+    tiling = Tiling.plain("gpu")
+    n_scores = sizes.n_heads * min(length, tiling.longest_whole) ** 2 + length**2
+    per_token = 6 * sizes.width + 3 * sizes.hidden + 8 * sizes.merged
+    return 4 * (length * per_token + 4 * n_scores + sizes.n_layers * (sizes.merged + 2 * sizes.width))
+
+
+def _plain(tokens: tuple[int, ...]) -> Input:
+    return Input(tokens, (0,) * len(tokens))
+
+
+def _padded(inputs: Sequence[Input], length: int, at_start: bool) -> Padded:
+    tokens, mask, segments = np.zeros((3, len(inputs), length), np.int32)
+    for row, each in enumerate(inputs):
+        real = np.s_[row, length - len(each.tokens) :] if at_start else np.s_[row, : len(each.tokens)]
+        tokens[real], mask[real], segments[real] = each.tokens, 1, each.segments
+    return Padded(tokens, mask == 1, segments)

@@ -1,0 +1,97 @@
+"""The result of `attention`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._layout import HeadNames, Layer, Layout
+from .data import clip
+from .drawing import LITERAL, drawable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_PANELS, _MOST_LABELS = 16, 48
+
+
+def sides_of(layer: Layer) -> tuple[str, str]:
+    """Whose tokens a layer's queries are, and whose its keys."""
+    return {"decoder": ("decoder", "decoder"), "cross": ("decoder", "prompt")}.get(layer.stack, ("prompt", "prompt"))
+
+
+class Patterns(Mapping[str, np.ndarray]):
+    """Each head's `(examples, queries, keys)`, by its name."""
+
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray], layout: Layout, tokens: list[list[str]], decoder_tokens: list[list[str]]
+    ) -> None:
+        self._arrays, self._layout = arrays, layout
+        self.tokens = tokens
+        """The text at each place of each example; empty before a shorter prompt."""
+        self.decoder_tokens = decoder_tokens
+        """Likewise for T5's decoder, and empty after a shorter answer."""
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            raise KeyError(f"{name!r} is not among the heads that were asked for, such as {next(iter(self))!r}")
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def plot(self, heads: HeadNames | None = None, example: int = 0) -> "Figure":
+        """A new matplotlib figure of one example. By default it shows the first 16 heads."""
+        from .plots import Plot
+
+        names = list(self)[:_MOST_PANELS]
+        if heads is not None:
+            names = [self._layout.name(*head) for head in self._layout.indices(heads)]
+        if not names or not -len(self.tokens) <= example < len(self.tokens):
+            raise ValueError(f"name at least one head, and an example from 0 to {len(self.tokens) - 1}")
+        n_columns = math.ceil(math.sqrt(len(names))) if len(names) > 3 else len(names)
+        n_rows = math.ceil(len(names) / n_columns)
+        side = 1.6 + 0.14 * np.clip(len(self.tokens[0]), 12, _MOST_LABELS)
+        figure = Plot(figsize=(n_columns * side + 1, n_rows * side + 0.4), layout="constrained")
+        axes = [figure.add_subplot(n_rows, n_columns, index + 1) for index in range(len(names))]
+        for ax, name in zip(axes, names):
+            self._draw(ax, name, example)
+        figure.colorbar(axes[0].images[0], ax=axes, aspect=30, pad=0.02).set_label("attention", fontsize=8)
+        cut = f" (the first {len(names)} of {len(self)} heads)" if heads is None and len(names) < len(self) else ""
+        figure.suptitle(f"Attention on example {example}{cut}", fontsize=10)
+        return figure
+
+    def _draw(self, ax: "Axes", name: str, example: int) -> None:
+        queries, keys = (self._real_tokens(side, example) for side in self._sides(name))
+        pattern = self[name][example][np.ix_(list(queries), list(keys))]
+        ax.imshow(pattern, "Blues", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        for set_ticks, tokens, rotation in ((ax.set_xticks, keys, 90), (ax.set_yticks, queries, 0)):
+            step = math.ceil(len(tokens) / _MOST_LABELS)
+            labels = [drawable(clip(token, 16)) for token in list(tokens.values())[::step]]
+            set_ticks(range(0, len(tokens), step), labels, fontsize=8, rotation=rotation, **LITERAL)
+        ax.set_title(name, fontsize=10)
+        ax.set(xlabel="to (key)", ylabel="from (query)")
+        ax.grid(False)
+
+    def _sides(self, name: str) -> tuple[str, str]:
+        return sides_of(self._layout.layers[self._layout.index(name)[0]])
+
+    def _real_tokens(self, side: str, example: int) -> dict[int, str]:
+        """By their place."""
+        tokens = (self.tokens if side == "prompt" else self.decoder_tokens)[example]
+        return {place: token for place, token in enumerate(tokens) if token}
+
+    def __repr__(self) -> str:
+        lines = [f"Attention of {len(self)} head{'s' * (len(self) != 1)} on {len(self.tokens):,} examples"]
+        lines.append("from the last token of the first example:")
+        for name in list(self)[:_MOST_PANELS]:
+            queries, keys = (self._real_tokens(side, 0) for side in self._sides(name))
+            weights = self[name][0, max(queries)]
+            strongest = sorted(keys, key=lambda place: -weights[place])[:3]
+            lines.append(f"{name:<6}  " + ", ".join(f"{weights[place]:.2f} to {keys[place]!r}" for place in strongest))
+        return "\n".join(lines + [f"and {len(self) - _MOST_PANELS:,} more"] * (len(self) > _MOST_PANELS))

@@ -1,0 +1,83 @@
+"""Columns that name a token of each prompt."""
+
+import json
+
+import pytest
+
+from jax_headgate import read_prompts
+from jax_headgate._description import ModelDescription
+from jax_headgate._prompts.study import Question
+
+pytestmark = pytest.mark.hub
+TEXT = "When Tom and Tommy met, Tom gave Zebulon's 7 keys to"
+GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
+
+
+@pytest.fixture(scope="module")
+def tokens_at():
+    """For each name, the index and text of its token in the first row."""
+    descriptions = {}
+
+    def find(rows, model=GPT2, bos=False, columns=None):
+        try:
+            description = descriptions.get(model) or descriptions.setdefault(model, ModelDescription(model))
+        except ConnectionError as error:
+            pytest.skip(f"offline: {error}")
+        study = description.study(read_prompts(rows, columns=columns), Question("zero", "kl", bos, False))
+        places = {name: int(at[0]) for name, at in study.named_positions().items()}
+        return {name: (at, study.spell(study.samples[0].prompt.tokens)[at]) for name, at in places.items()}
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("cell", "wanted"),
+    [
+        ("Tom#1", (1, " Tom")),
+        (" Tom # 2 ", (6, " Tom")),
+        ("Tommy", (3, " Tommy")),
+        ("Zebulon", (11, "on")),
+        ("met,", (5, ",")),
+        ("Tom gave", (7, " gave")),
+        ("7#1", (13, " 7")),
+        (6, (6, " Tom")),
+        (6.0, (6, " Tom")),
+        ("-1", (15, " to")),
+    ],
+)
+def test_a_cell_is_an_index_or_the_last_token_of_a_word(tokens_at, cell, wanted):
+    assert tokens_at([{"prompt": TEXT, "at_X": cell}]) == {"X": wanted}
+
+
+def test_special_tokens_shift_words_and_auto_circuits_indices_but_not_ours(tokens_at, tmp_path):
+    row = {"clean": TEXT, "at_word": "Tommy", "at_index": 3}
+    (tmp_path / "a.json").write_text(json.dumps({"word_idxs": {"S1": 1, "end": 15}, "prompts": [row]}))
+    wanted = {"S1": (2, " Tom"), "end": (16, " to"), "word": (4, " Tommy"), "index": (3, " and")}
+    assert tokens_at(tmp_path / "a.json", bos=True) == wanted
+    assert tokens_at([{"prompt": "北京 is in [MASK].", "at_A": "京", "at_B": "in"}], BERT) == {
+        "A": (2, "京"),
+        "B": (4, "in"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["Tom", "met"], "row 1: at_X is ambiguous.*Tom#2"),
+        (["met", "Tom#3"], "row 2: .*the prompt has 2"),
+        (["met", "Ann"], "row 2: .*nor a word"),
+        (["met", ""], "row 2: at_X is empty"),
+        (["met", "99"], "row 2: .*16 tokens"),
+        (["7", "7"], "also a word"),
+        (["Ann", "tom"], "if at_X is no position"),
+    ],
+)
+def test_an_unclear_cell_is_refused(tokens_at, cells, message):
+    with pytest.raises(ValueError, match=message):
+        tokens_at([{"prompt": TEXT, "at_X": cell} for cell in cells])
+
+
+def test_a_column_about_something_else_harms_nothing_and_can_be_left_out(tokens_at, tiny_model):
+    rows = [{"prompt": "w5 w6", "answer": "w7", "at_risk": True, "at_end": -1}]
+    assert tiny_model().experiment(rows).examples == ("w5 w6",)
+    assert list(tokens_at(rows, columns={"at_risk": ""})) == ["end"]
