@@ -1,49 +1,46 @@
-"""How good and how fast the shortcuts are, on GPT-2 and 32 indirect-object prompts.
+"""How good and how fast the shortcuts are.
 
 python benchmarks/analyses.py [rank] [circuit]
 """
 
-import json
+import itertools
 import sys
 
-import numpy as np
+import tasks
 from measure import IOI, machine, report, timed
 
 import jax_headgate
 
 MODEL = "openai-community/gpt2"
-
-
-def reference(ablation):
-    return np.array(json.loads(IOI.with_name(f"gpt2.ioi_32.{ablation}.json").read_text())["effect"]["attn"])
-
-
-def largest(effect):
-    return set(np.argsort(-np.abs(effect), axis=None)[:10].tolist())
+# `rank` was designed on the other tasks in tasks.py, with DistilGPT-2, GPT-2 and Pythia-160m.
+UNSEEN_TASKS = tasks.agreement, tasks.pronoun
+MODELS = "distilbert/distilgpt2", MODEL, "HuggingFaceTB/SmolLM2-135M"
 
 
 def rank():
-    model = jax_headgate.load_model(MODEL)
-    for ablation, least, most in (("patch", 10, 1 / 3), ("zero", 9, 1 / 2), ("mean", 9, 1 / 2)):
-        experiment = model.experiment(IOI, ablation=ablation)
-        jax_headgate.rank(experiment)
-        fast, scores = timed(lambda e=experiment: jax_headgate.rank(e))
-        # One layer's heads compile all that the sweep needs.
-        jax_headgate.ablate(experiment, gates=[model.layout.gates(off=f"9.{head}") for head in range(12)])
-        slow = timed(lambda e=experiment: jax_headgate.sweep(e))[0]
-        found = len(largest(np.where(scores.exact, scores.effect, 0)) & largest(reference(ablation)))
-        report(
-            f"rank, {ablation}: recall",
-            f"{found} of 10, from {scores.exact.sum()} exact runs",
-            f"at least {least}",
-            found >= least,
-        )
-        report(
-            f"rank, {ablation}: time",
-            f"{fast:.1f} s of {slow:.1f} s, {fast / slow:.0%}",
-            f"at most {most:.0%}",
-            fast / slow <= most,
-        )
+    found, fast, slow = [], [], []
+    for name in MODELS:
+        model = jax_headgate.load_model(name)
+        for task, ablation in itertools.product(UNSEEN_TASKS, ("patch", "zero")):
+            experiment = model.experiment(tasks.rows(task, model, 32), ablation=ablation)
+            # The last two layers compile all that the sweep needs.
+            jax_headgate.sweep(experiment, only=[f"{layer.name}.*" for layer in model.layout.layers[-2:]])
+            jax_headgate.rank(experiment)
+            (ranking, ranked), (sweeping, swept) = (
+                timed(lambda analyse=analyse, e=experiment: analyse(e))
+                for analyse in (jax_headgate.rank, jax_headgate.sweep)
+            )
+            found.append(len(dict(ranked.top()).keys() & dict(swept.top()).keys()))
+            fast.append(ranking)
+            slow.append(sweeping)
+            setting = f"{name}, {task.__name__}, {ablation}"
+            print(
+                f"{setting}: {found[-1]} of 10 in {ranking:.1f} s of {sweeping:.1f} s, {ranking / sweeping:.0%}",
+                flush=True,
+            )
+    recall, share = sum(found) / (10 * len(found)), sum(fast) / sum(slow)
+    report("rank: recall", f"{sum(found)} of {10 * len(found)}", "at least 98%", recall >= 0.98)
+    report("rank: time", f"{sum(fast):.0f} s of {sum(slow):.0f} s, {share:.0%}", "at most a third", share <= 1 / 3)
 
 
 def circuit():

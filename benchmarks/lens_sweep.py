@@ -1,4 +1,4 @@
-"""The GPT-2 sweep in TransformerLens, run as its own process by `versus_lens.py`. It imports no JAX."""
+"""The GPT-2 sweep in TransformerLens, run as its own process by the other benchmarks. It imports no JAX."""
 
 import csv
 import json
@@ -9,7 +9,7 @@ import torch
 from transformer_lens import patching
 from transformer_lens.model_bridge import TransformerBridge
 
-prompts, ablation = sys.argv[1:]
+prompts, ablation, *parts = sys.argv[1:]
 torch.set_grad_enabled(False)
 model = TransformerBridge.boot_transformers("openai-community/gpt2", device="cpu")
 with open(prompts, newline="") as file:
@@ -25,10 +25,12 @@ def metric(logits):
 
 
 start = time.perf_counter()
-_, cache = model.run_with_cache(other, names_filter=lambda name: name.endswith("hook_z"))
+hooks = tuple(f"hook_{part}" for part in parts or "z")
+_, cache = model.run_with_cache(other, names_filter=lambda name: name.endswith(hooks))
 if ablation == "zero":
     for heads in cache.values():
         heads.zero_()
-effect = patching.get_act_patch_attn_head_out_all_pos(model, clean, cache, metric) - metric(model(clean))
+sweeps = [getattr(patching, f"get_act_patch_attn_head_{part}_all_pos") for part in parts or ["out"]]
+effect = torch.stack([sweep(model, clean, cache, metric) for sweep in sweeps]).squeeze(0) - metric(model(clean))
 seconds = time.perf_counter() - start
 print(json.dumps({"effect": effect.tolist(), "seconds": seconds}))

@@ -97,11 +97,13 @@ def _no_offsets() -> tuple[None]:
 
 
 def _offsets(gates: jax.Array, *blocks: jax.Array) -> tuple[Offsets]:
-    changes = jnp.concatenate(blocks)
-    shares = rearrange(1 - gates, "token (receiver sender) -> token receiver sender", sender=len(changes))
-    if len(shares) == 1:
-        return (Offsets(jnp.einsum("rs,stw->rtw", shares[0], changes, precision="highest")),)
-    return (Offsets(jnp.einsum("trs,stw->rtw", shares, changes, precision="highest")),)
+    n_senders = sum(map(len, blocks))
+    shares = rearrange(1 - gates, "token (receiver sender) -> token receiver sender", sender=n_senders)
+    if len(shares) > 1:
+        return (Offsets(jnp.einsum("trs,stw->rtw", shares, jnp.concatenate(blocks), precision="highest")),)
+    # As plain matrices, XLA differentiates this on a CPU in little over half the time.
+    changes = jnp.concatenate([jax.lax.collapse(block, 1) for block in blocks])
+    return (Offsets(jnp.matmul(shares[0], changes, precision="highest").reshape(-1, *blocks[0].shape[1:])),)
 
 
 def _one_offset(gates: jax.Array, index: jax.Array, *blocks: jax.Array) -> tuple[Offsets]:

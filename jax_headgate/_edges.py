@@ -111,6 +111,12 @@ class EdgeLayout(Layout):
             targets.append(np.full(self.n_senders(row), owner))
         return np.concatenate(sources), np.concatenate(targets)
 
+    @cached_property
+    def receiver_numbers(self) -> np.ndarray:
+        """For each edge in `names`, the index of its receiver in `receiver_places`."""
+        counts = [self.n_senders(row) for row, _ in self.receiver_places.values()]
+        return np.repeat(np.arange(len(counts)), counts)
+
     def connected(self, kept: np.ndarray) -> np.ndarray:
         """Of the edges that are `kept`, a mask over `names`, those on some path of kept edges from `embed` to `out`."""
         sources, targets = self.ends

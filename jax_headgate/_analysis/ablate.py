@@ -1,5 +1,6 @@
 """What if these heads go, or only these stay?"""
 
+import os
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from .._experiment import Experiment, running
 from .._layout import HeadNames, noun_of
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Sets
+from .._scores.graph_json import read_graph
 from . import sets
 from .results import summarise
 from .targets import Targets
@@ -25,6 +27,7 @@ def ablate(
     *,
     keep: HeadNames | None = None,
     gates: ArrayLike | None = None,
+    graph: str | os.PathLike[str] | None = None,
     scale: float = 0.0,
     faithfulness: bool = False,
 ) -> Scores:
@@ -38,11 +41,14 @@ def ablate(
 
     Args:
         gates: `(sets, layers, heads)`, then optionally `positions`, or `examples` and `positions`.
+        graph: a `graph.json` from `circuit` or from EAP-IG, whose edges are kept. It implies `faithfulness`.
         scale: the gate of the named heads, in place of 0.
         faithfulness: also find `(kept - none) / (all - none)` for each set, as `Scores.faithfulness`.
     """
-    if sum(option is not None for option in (heads, keep, gates)) != 1:
-        raise ValueError("give exactly one of heads, keep and gates")
+    if sum(option is not None for option in (heads, keep, gates, graph)) != 1:
+        raise ValueError("give exactly one of heads, keep and gates, or else a graph")
+    if graph is not None:
+        keep, faithfulness = read_graph(graph, experiment.layout), True
     if gates is not None and scale:
         raise ValueError("scale applies to heads or keep; with gates, put the factor in the gates")
     with running(experiment) as runner:
@@ -56,6 +62,9 @@ def ablate(
         if faithfulness:
             sets.check_contrast(found.baseline, found.per_example[-1])
             details["faithfulness"] = sets.faithfulness(effects, found.per_example[-1]).tolist()
+            details["faithfulness_interval"] = [
+                sets.faithfulness_interval(one, found.per_example[-1]) for one in effects
+            ]
         return summarise(
             runner, _ABLATE, Sets, found.baseline, effects, labels=labels, settings=settings, details=details
         )

@@ -1,11 +1,11 @@
-"""What is the smallest set of heads that does the task? Hard-concrete gates, as in Voita et al. 2019."""
+"""What is the smallest set of heads, or of edges, that does the task?"""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import numpy as np
 
+from .._edges import EdgeLayout
 from .._engine import Runner
 from .._experiment import Experiment, running
 from .._layout import noun_of
@@ -14,26 +14,36 @@ from .._scores.axes import Sets
 from .._scores.data import ScoreData
 from .._scores.drawing import RED, beside_random, whole_model
 from . import sets
+from .edge_order import order_edges
+from .head_order import learn_gates, round_gates
 from .results import summarise
 from .targets import Targets
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-# The hard-concrete distribution: a sigmoid at this temperature, stretched past 0 and 1 and then clipped.
-_TEMPERATURE, _LOW, _HIGH = 2 / 3, -0.1, 1.1
-_LEARNING_RATE, _FIRST_LOGIT = 0.15, 2.0
+_SPARSITY, _HEAD_STEPS, _EDGE_STEPS = 0.03, 200, 100
 _RANDOM_DRAWS, _CURVE_POINTS = 3, 9
+# The shares of all edges at which the MIB benchmark (Mueller et al. 2025) reads faithfulness.
+_MIB_SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
+# Circuits of edges are tried at sizes this far apart. One counts only if so many sizes in a row are faithful.
+_SIZE_STEP, _SIZES_IN_A_ROW = 1.25, 3
 
 
 def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
     curve, count, faithfulness = scores.details["curve"], len(scores.details["heads"]), scores.details["faithfulness"]
-    beside_random(ax, curve["sizes"], curve["faithfulness"], curve["random"], "heads in learned order", "sets")
+    noun = noun_of(scores.layout)
+    beside_random(ax, curve["sizes"], curve["faithfulness"], curve["random"], f"{noun}s in learned order", "sets")
     whole_model(ax, 1)
-    label = f"chosen: {count} heads, faithfulness {faithfulness:.2f}"
+    label = f"chosen: {count} {noun}s, faithfulness {faithfulness:.2f}"
     ax.plot(count, faithfulness, "*", color=RED, markersize=14, label=label, gid="chosen")
-    ax.locator_params("x", integer=True)
-    ax.set(xlabel="heads kept", ylabel="faithfulness on held-out examples")
+    if None not in (interval := scores.details.get("faithfulness_interval", [None])):
+        ax.plot([count, count], interval, color=RED, linewidth=1)
+    if noun == "edge":
+        ax.set_xscale("symlog", linthresh=max(1, curve["sizes"][1]), linscale=0.3)
+    else:
+        ax.locator_params("x", integer=True)
+    ax.set(xlabel=f"{noun}s kept", ylabel="faithfulness on held-out examples")
     ax.legend(frameon=False, fontsize=8)
 
 
@@ -49,20 +59,31 @@ _CIRCUIT = register(
 )
 
 
+class _Choice(NamedTuple):
+    kept_at: Callable[[int], np.ndarray]
+    """For a size, the mask over the layout's `names` of a circuit that is at most so large."""
+    size: int
+    fitted: float
+    """Its faithfulness on the examples that it was chosen on."""
+    curve_sizes: list[int]
+    details: dict[str, object]
+
+
 def circuit(
     experiment: Experiment,
     *,
     holdout: float | Sequence[int] = 0.25,
-    sparsity: float = 0.03,
+    sparsity: float | None = None,
     tolerance: float = 0.05,
-    steps: int = 200,
+    steps: int | None = None,
     seed: int = 0,
 ) -> Scores:
-    """Learn a small set of heads that, with all others ablated, behaves as the whole model does.
+    """Learn a small set of heads, other parts or edges that, with all others ablated, behaves as the whole model does.
 
-    Gates are learned and rounded. Exact runs then add the next heads until the set's faithfulness is within
+    Learned gates put them in order. Exact runs then add the next ones until the set's faithfulness is within
     `tolerance` of 1. `Scores.heads` is that set. `Scores.faithfulness`, and `effect` at several sizes, are
-    exact results on examples that played no part in the choice.
+    exact results on examples that played no part in the choice. `details` also has `faithfulness_interval` and
+    `random_faithfulness`; and for edges, `cmd`, `cpr` and the kept ones' `edge_effects`.
 
     >>> scores = hg.circuit(experiment, holdout=[3], steps=5)
     >>> set(scores.heads) <= set(experiment.layout.names), scores.per_example.shape[1:]  # one held-out example
@@ -70,37 +91,64 @@ def circuit(
 
     Args:
         holdout: the fraction of examples to test on, or their indices.
-        sparsity: the price of keeping a head, where losing the whole task costs 1.
+        sparsity: the price of keeping a head, where losing the whole task costs 1: by default, 0.03. Edges have none.
+        steps: of learning. By default 200, or 100 for edges.
     """
-    if steps < 1 or not 0 < sparsity < np.inf or not 0 < tolerance < 1:
+    layout = experiment.layout
+    has_edges = isinstance(layout, EdgeLayout)
+    if has_edges and sparsity is not None:
+        raise ValueError("edges are ordered for every size at once, so they take no sparsity: change tolerance instead")
+    price = _SPARSITY if sparsity is None else sparsity
+    if steps is None:
+        steps = _EDGE_STEPS if has_edges else _HEAD_STEPS
+    if steps < 1 or not 0 < price < np.inf or not 0 < tolerance < 1:
         raise ValueError(
-            f"steps and sparsity must be positive, and tolerance between 0 and 1; not {steps}, {sparsity}, {tolerance}"
+            f"steps and sparsity must be positive, and tolerance between 0 and 1; not {steps}, {price}, {tolerance}"
         )
     fit, held = sets.split(experiment.examples, holdout, seed)
-    heads, rng = Targets.of(experiment.layout), np.random.default_rng(seed)
+    targets, rng = Targets.of(layout), np.random.default_rng(seed)
     with running(experiment) as runner:
-        ends = sets.without(runner, heads, np.ones((1, len(heads)), bool), label="")
+        ends = sets.without(runner, targets, np.ones((1, len(targets)), bool), label="")
         baseline, none = ends.baseline, ends.per_example[0]
         for part in (fit, held):
             sets.check_contrast(baseline[part], none[part])
 
-        logits = _learn(runner, fit, baseline, none, sparsity, steps, rng)
-        with runner.reusing_baselines():
-            order, size, fitted = _round(runner, logits, fit, none[fit], tolerance)
+        if isinstance(layout, EdgeLayout):
+            turn, estimates = order_edges(runner, fit, baseline, none, steps, rng)
+            choice = _choose_edges(runner, layout, turn, estimates, fit, none[fit], tolerance)
+        else:
+            choice = _choose_heads(
+                runner, learn_gates(runner, fit, baseline, none, price, steps, rng), fit, none[fit], tolerance
+            )
 
-        sizes = sorted({0, size, *np.geomspace(1, len(heads), _CURVE_POINTS).round().astype(int).tolist()})
-        # When each head is added: in the learned order, and in a few random ones.
-        turns = np.stack([np.argsort(order), *(rng.permutation(len(heads)) for _ in range(_RANDOM_DRAWS))])
-        off = (turns[:, None] >= np.array(sizes)[:, None]).reshape(-1, len(heads))
-        tested = sets.without(runner, heads, off, held, "checking").per_example.reshape(len(turns), len(sizes), -1)
+        # The circuits of each size, and then random sets as large as those, in a few orders.
+        sizes = sorted({0, choice.size, *choice.curve_sizes})
+        kept = np.array(list(map(choice.kept_at, sizes)))
+        counts = kept.sum(axis=1)
+        drawn = [rng.permutation(len(targets)) < counts[:, None] for _ in range(_RANDOM_DRAWS)]
+        tested = sets.without(runner, targets, ~np.concatenate([kept, *drawn]), held, "checking").per_example
+        tested = tested.reshape(1 + _RANDOM_DRAWS, len(sizes), -1)
         learned, *random = sets.faithfulness(tested, none[held]).tolist()
-        found = learned[sizes.index(size)]
+        chosen = sizes.index(choice.size)
 
+        details = {
+            "heads": targets[kept[chosen]].names,
+            "faithfulness": learned[chosen],
+            "faithfulness_interval": sets.faithfulness_interval(tested[0, chosen], none[held]),
+            "random_faithfulness": float(np.mean(random, axis=0)[chosen]),
+            "fit_faithfulness": choice.fitted,
+            "held_out": held,
+            "curve": {"sizes": counts.tolist(), "faithfulness": learned, "random": random},
+        }
+        if has_edges:
+            at_shares = np.array([learned[sizes.index(size)] for size in choice.curve_sizes])
+            details["cmd"] = float(np.trapezoid(np.abs(1 - at_shares), _MIB_SHARES))
+            details["cpr"] = float(np.trapezoid(at_shares, _MIB_SHARES))
         warnings = []
-        if abs(found - 1) > 3 * tolerance:
+        if abs(learned[chosen] - 1) > 3 * tolerance:
             warnings.append(
-                f"faithfulness is {found:.2f} on the held-out examples, against {fitted:.2f} on those fitted: "
-                "the set may not generalise, so use more examples"
+                f"faithfulness is {learned[chosen]:.2f} on the held-out examples, against {choice.fitted:.2f} on those "
+                "fitted: the set may not generalise, so use more examples"
             )
         return summarise(
             runner,
@@ -109,83 +157,57 @@ def circuit(
             baseline[held],
             tested[0],
             examples=held,
-            labels=[f"{size} {noun_of(runner.layout)}{'s' * (size != 1)}" for size in sizes],
-            settings={"sparsity": sparsity, "tolerance": tolerance, "steps": steps, "seed": seed},
-            details={
-                "heads": heads[np.sort(order[:size])].names,
-                "faithfulness": found,
-                "fit_faithfulness": fitted,
-                "held_out": held,
-                "curve": {"sizes": sizes, "faithfulness": learned, "random": random},
-            },
+            labels=_labels(counts.tolist(), sizes, noun_of(layout)),
+            settings=({} if has_edges else {"sparsity": price})
+            | {"tolerance": tolerance, "steps": steps, "seed": seed},
+            details=details | choice.details,
             warnings=warnings,
         )
 
 
-def _learn(
+def _labels(counts: list[int], sizes: list[int], noun: str) -> list[str]:
+    return [
+        f"{count} {noun}{'s' * (count != 1)}" + (f" of the first {size}" if count < size else "")
+        for count, size in zip(counts, sizes)
+    ]
+
+
+def _choose_heads(runner: Runner, logits: np.ndarray, fit: list[int], none: np.ndarray, tolerance: float) -> _Choice:
+    with runner.reusing_baselines():
+        order, size, fitted = round_gates(runner, logits, fit, none, tolerance)
+    curve_sizes = np.geomspace(1, len(order), _CURVE_POINTS).round().astype(int).tolist()
+    return _Choice(lambda size: np.argsort(order) < size, size, fitted, curve_sizes, {})
+
+
+def _choose_edges(
     runner: Runner,
+    layout: EdgeLayout,
+    turn: np.ndarray,
+    estimates: np.ndarray,
     fit: list[int],
-    baseline: np.ndarray,
     none: np.ndarray,
-    sparsity: float,
-    steps: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """Each head's log-odds of being kept.
+    tolerance: float,
+) -> _Choice:
+    def kept_at(size: int) -> np.ndarray:
+        return layout.connected(turn < size)
 
-    The loss is each example's distance from its baseline, in either direction. Rewarding a high metric
-    would drop the heads that oppose the answer, which are part of how the model does the task.
-    """
-    import optax
-    from scipy.special import expit
-
-    present = runner.layout.present
-    gradients = runner.gradients(fit)
-    unit = np.abs(none[fit]).sum()
-    optimiser = optax.adam(_LEARNING_RATE)
-    update = jax.jit(jax.numpy_dtype_promotion("standard")(optimiser.update))
-    logits = np.full(present.sum(), _FIRST_LOGIT, np.float32)
-    state = optimiser.init(logits)
-    gates = np.ones((1, *present.shape))
-    with runner.progress("learning", steps) as advance:
-        for step in range(steps):
-            relaxed = expit((logits + rng.logistic(size=len(logits))) / _TEMPERATURE)
-            stretched = _LOW + (_HIGH - _LOW) * relaxed
-            gates[0, present] = np.clip(stretched, 0, 1)
-            slopes = gradients(gates, lambda metric, examples: np.sign(metric - baseline[examples]) / unit)[1]
-            if not np.isfinite(slopes).all() or (step == 0 and (gates != 1).any()):
-                gradients.check(slopes)
-            # The chain rule, from each gate back to its log-odds. A clipped gate passes nothing back.
-            through_gate = ((stretched > 0) & (stretched < 1)) * (_HIGH - _LOW) * relaxed * (1 - relaxed) / _TEMPERATURE
-            # The price is paid on the probability that a gate is above 0.
-            is_open = expit(logits - _TEMPERATURE * np.log(-_LOW / _HIGH))
-            slope = slopes[0, present, 0] * through_gate + sparsity * is_open * (1 - is_open)
-            change, state = update(slope.astype(np.float32), state)
-            logits = logits + np.asarray(change)
-            advance(1)
-    return logits
-
-
-def _round(
-    runner: Runner, logits: np.ndarray, fit: list[int], none: np.ndarray, tolerance: float
-) -> tuple[list[int], int, float]:
-    """All heads, the most needed first; how many of them the circuit has; and its faithfulness on `fit`."""
-    heads = Targets.of(runner.layout)
-
-    def keeping(*choices: list[int]) -> np.ndarray:
-        off = np.array([~np.isin(range(len(heads)), kept) for kept in choices])
-        return sets.without(runner, heads, off, fit, label="").per_example
-
-    order = np.argsort(-logits, kind="stable").tolist()
-    size = max(1, int((logits > 0).sum()))
-    # Every size while the sets are small, then in steps of a twentieth. Keeping all is always faithful.
-    while True:
-        fitted = float(sets.faithfulness(keeping(order[:size]), none)[0])
-        if abs(fitted - 1) <= tolerance or size == len(heads):
-            break
-        size = min(len(heads), size + max(1, size // 20))
-
-    # Gates that are fully open say nothing of which head matters more.
-    kept = order[:size]
-    damage = np.abs(keeping(*(kept[:index] + kept[index + 1 :] for index in range(size)))).mean(-1)
-    return [kept[index] for index in np.argsort(-damage, kind="stable")] + order[size:], size, fitted
+    # Faithfulness jumps as edges that oppose the answer come and go, so one size may be near 1 by chance. A circuit
+    # from such a size does not hold on other examples.
+    targets, size = Targets.of(layout), max(1, int(_MIB_SHARES[0] * len(turn)))
+    faithful: list[tuple[int, float]] = []
+    with runner.reusing_baselines():
+        while len(faithful) < _SIZES_IN_A_ROW:
+            effects = sets.without(runner, targets, ~kept_at(size)[None], fit, label="").per_example
+            fitted = float(sets.faithfulness(effects, none)[0])
+            is_whole = size == len(turn)
+            faithful = [*faithful, (size, fitted)] if abs(fitted - 1) <= tolerance or is_whole else []
+            if is_whole:
+                break
+            size = min(len(turn), max(size + 1, round(size * _SIZE_STEP)))
+        size, fitted = faithful[0]
+        effects = runner.evaluate(targets[kept_at(size)].singly(), fit, "kept edges").per_example
+    details = {
+        "edge_effects": effects.mean(-1, dtype=np.float64).tolist(),
+        "edge_estimates": [float(f"{estimate:.4g}") for estimate in estimates],
+    }
+    return _Choice(kept_at, size, fitted, (_MIB_SHARES * len(turn)).astype(int).tolist(), dict(details))

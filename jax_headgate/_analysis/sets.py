@@ -42,6 +42,18 @@ def faithfulness(effects: np.ndarray, none: np.ndarray) -> np.ndarray:
     return 1 - effects.mean(-1, dtype=np.float64) / none.mean(dtype=np.float64)
 
 
+def faithfulness_interval(effects: np.ndarray, none: np.ndarray) -> list[float | None]:
+    """The 95% interval over examples for one set: Student's t on the delta method's error of a ratio of means."""
+    from scipy.special import stdtrit
+
+    if len(none) < 2:
+        return [None, None]
+    found = float(faithfulness(effects, none))
+    error = standard_error(effects - (1 - found) * none.astype(np.float64)) / abs(none.mean(dtype=np.float64))
+    margin = float(stdtrit(len(none) - 1, 0.975) * error)
+    return [found - margin, found + margin]
+
+
 def split(labels: Sequence[str], holdout: float | Sequence[int], seed: int) -> tuple[list[int], list[int]]:
     """The examples to fit on, and those held out. Repeats of one prompt stay on one side of a random split."""
     if isinstance(holdout, int | float):

@@ -12,6 +12,7 @@ import jax
 from .. import _prompts
 from .._description import ModelDescription
 from .._digest import digest
+from .._edges import EdgeLayout
 from .._engine import Options, rehearse
 from .._experiment import Experiment
 from .._layout import checked_parts, split_names
@@ -22,7 +23,7 @@ from .._prompts.files import SUFFIXES
 from .._prompts.rows import Problems
 from .._prompts.study import Question, Study, check_rows
 from .._references import choose_ablation
-from .._report import save_run
+from .._report import GRAPH, save_run
 from .._scores import Scores
 from .._version import __version__
 from .folder import claimed, keeping_progress
@@ -99,6 +100,8 @@ class Job:
     ) -> None:
         """`store` writes files of the command's own, in place of `replaced`."""
         args, is_first = self.args, jax.process_index() == 0
+        if isinstance(self.layout, EdgeLayout) and args.name in ("sweep", "rank", "circuit"):
+            replaced = [*replaced, self.folder / GRAPH]
         with claimed(self.folder, self.request, args.overwrite, replaced):
             experiment = self.experiment(analyse)
             with keeping_progress(self.folder, self.request):

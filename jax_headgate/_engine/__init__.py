@@ -3,7 +3,7 @@
 from .configs import EVERYWHERE, Configs, Dense, Sparse, full_gates
 from .devices import Devices
 from .evaluate import Effects
-from .gradients import Gradients
+from .gradients import Gradients, Weigh
 from .memory import device_memory, show_bytes
 from .options import Options
 from .rehearsal import Hollow, rehearse
@@ -20,6 +20,7 @@ __all__ = [
     "Options",
     "Runner",
     "Sparse",
+    "Weigh",
     "device_memory",
     "full_gates",
     "rehearse",

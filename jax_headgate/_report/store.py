@@ -22,13 +22,15 @@ from .._layout import Layer, Layout, noun_of
 from .._scores import Scores, reading, table
 from .._scores.analyses import analysis_of, has_curve
 from .._scores.axes import Listed, Pairs, axes_of
+from .._scores.graph_json import graph_json, has_graph
 
 FORMAT_VERSION = 2
 """The latest that is read. A run is written in the earliest that can hold it."""
 # An older release would take a run with any of these settings for a plain one.
 _SETTINGS_OF_FORMAT_2 = {"parts", "only", "named_positions", "restore", "reference"}
 RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
-"""Every name that `save_run` may write. A run has one of the three pictures."""
+"""The names that any run may write: it has one of the three pictures. A run on edges may add `GRAPH`."""
+GRAPH = "graph.json"
 
 _ARRAYS = ("effect", "stderr", "per_example", "exact", "baseline_per_example")
 
@@ -69,9 +71,11 @@ def save_run(
         "report.html": page(scores, picture, command).encode(errors="replace"),
         "run.json": _run_json(scores, command, _checksum(archive)),
     }
+    if has_graph(scores):
+        contents[GRAPH] = json.dumps(graph_json(scores)).encode()
     with locked(folder):
         if not overwrite:
-            _refuse_other_run(folder, archive)
+            _refuse_other_run(folder, archive, {*RUN_FILES, *contents})
         with staged(folder, replacing=stored_files(folder), first="scores.npz", last="run.json") as staging:
             for name, data in contents.items():
                 (staging / name).write_bytes(data)
@@ -83,7 +87,7 @@ def stored_files(folder: Path) -> list[str]:
         scores = _unpack((folder / "scores.npz").read_bytes())
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return []
-    return ["run.json", "scores.npz", "heads.csv", "report.html", _picture_name(scores)]
+    return ["run.json", "scores.npz", "heads.csv", "report.html", _picture_name(scores)] + [GRAPH] * has_graph(scores)
 
 
 def load_run(folder: str | os.PathLike[str]) -> Scores:
@@ -130,8 +134,8 @@ def _picture_name(scores: Scores) -> str:
     return "effects.png" if axes_of(scores).as_bars else "heatmap.png"
 
 
-def _refuse_other_run(folder: Path, archive: bytes) -> None:
-    present = [name for name in RUN_FILES if (folder / name).exists()]
+def _refuse_other_run(folder: Path, archive: bytes, names: set[str]) -> None:
+    present = [name for name in sorted(names) if (folder / name).exists()]
     if present and not ("scores.npz" in present and (folder / "scores.npz").read_bytes() == archive):
         raise FileExistsError(
             f"{folder} holds a different run, or other files named {', '.join(present)}: "
@@ -185,7 +189,7 @@ def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
     run |= {"command": command, "settings": scores.settings, "scores_sha256": checksum}
     if warnings := reading.warnings(scores):
         run["warnings"] = warnings
-    run |= {name: value for name, value in scores.details.items() if name not in run}
+    run |= {name: value for name, value in scores.details.items() if name not in (*run, "edge_estimates")}
     return (json.dumps(_plain(run, strict=True), indent=2, allow_nan=False) + "\n").encode()
 
 

@@ -37,7 +37,14 @@ def png(figure: Figure, dpi: int = 150) -> bytes:
 def plot(scores: ScoreData) -> Figure:
     figure = Plot(figsize=(7, 4.6), layout="constrained")
     draw_curve = analysis_of(scores).draw_curve
-    if draw_curve is not None and "curve" in scores.details:
+    if draw_curve is not None and "edge_effects" in scores.details:
+        from .graph import draw_graph
+
+        figure.set_size_inches(7, 11)
+        above, below = figure.subplots(2, height_ratios=(5, 2))
+        draw_graph(above, dict(zip(scores.details["heads"], scores.details["edge_effects"])))
+        draw_curve(below, scores)
+    elif draw_curve is not None and "curve" in scores.details:
         draw_curve(figure.subplots(), scores)
     elif axes_of(scores).as_bars:
         _bars(figure, scores)

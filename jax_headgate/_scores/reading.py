@@ -9,7 +9,7 @@ from .analyses import analysis_of, has_curve
 from .axes import axes_of
 from .data import ScoreData, clip, size, studied, within_noise
 
-_MAX_MESSAGES = 10
+_MAX_MESSAGES = _MAX_EDGES = 10
 
 
 def example_rows(scores: ScoreData) -> list[tuple[int, str]]:
@@ -90,18 +90,28 @@ def findings(scores: ScoreData) -> list[tuple[str, str]]:
     details, lines = scores.details, []
     if "heads" in details and (fate := analysis_of(scores).heads_are):
         name = f"{noun_of(scores.layout)}s {fate} ({len(details['heads']):,})"
-        lines.append((name, ", ".join(details["heads"]) or "none"))
+        listed = details["heads"]
+        if "edge_effects" in details:
+            largest = np.argsort(-np.abs(details["edge_effects"]), kind="stable")[:_MAX_EDGES]
+            listed = [listed[index] for index in largest] + ["and smaller ones"] * (len(listed) > _MAX_EDGES)
+        lines.append((name, ", ".join(listed) or "none"))
     for key, name in (
         ("faithfulness", "faithfulness" + " on held-out examples" * bool(details.get("held_out"))),
+        ("random_faithfulness", about_parts(scores, "faithfulness of as many random heads")),
         ("fit_faithfulness", "faithfulness on fitted examples"),
         ("total", about_parts(scores, "effect of all these heads together")),
+        ("cmd", "CMD (area between the curve and 1)"),
+        ("cpr", "CPR (area under the curve)"),
         ("gap", "gap to the run that is patched in"),
         ("mlps", "share of all MLPs"),
         ("biases", "share of the biases"),
     ):
         values = np.ravel(details.get(key, ()))
         if len(values) == 1 and values[0] is not None:
-            lines.append((name, f"{values[0]:.4g}"))
+            low, high = np.ravel(details.get(f"{key}_interval", [None, None]))
+            lines.append(
+                (name, f"{values[0]:.4g}" + ("" if low is None else f" (95% interval {low:.3g} to {high:.3g})"))
+            )
     return lines
 
 

@@ -244,3 +244,19 @@ def test_what_a_result_lists_can_be_passed_back(tiny_model, experiment):
         hg.ablate(experiment, "0.1@5")
     with pytest.raises(ValueError, match="only ablate"):
         hg.pairs(experiment, "0.1@-2,2.3")
+
+
+def test_rank_finds_a_head_whose_gradient_is_zero():
+    def metric(x):
+        heads = hg.mark(x, n_heads=40)[:, 0]
+        # The first head's output is far up a saturated curve, until it is ablated.
+        return jnp.tanh(20 * heads[:, 0]) + heads[:, 1:] @ jnp.linspace(0.2, 0.01, 39)
+
+    x = np.random.default_rng(0).uniform(0.9, 1.1, (16, 1, 40)).astype(np.float32)
+    scores = hg.rank(hg.Experiment(metric, x, example_args=[0]), top=3)
+    assert [name for name, _ in scores.top(3)] == [
+        "0.0",
+        *(f"0.{1 + i}" for i in np.argsort(-x[:, 0, 1:].mean(0) * np.linspace(0.2, 0.01, 39))[:2]),
+    ]
+    np.testing.assert_allclose(scores.per_example[0, 0], -1, atol=1e-5)
+    assert scores.exact.sum() <= 8

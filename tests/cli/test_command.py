@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import plain
@@ -17,7 +18,7 @@ from jax_headgate._engine.placed import PlacedChain
 
 # Each answer is the tiny model's likeliest token, so that heads matter to it.
 ROWS = [{**row, "answer": [int(plain.forward(row["prompt"])[0][-1].argmax())]} for row in tiny.rows("causal")]
-COMMANDS = ["sweep", "ablate", "rank", "pairs", "shapley", "circuit", "prune", "heads"]
+COMMANDS = ["sweep", "ablate", "rank", "pairs", "shapley", "paths", "circuit", "direct", "attention", "prune", "heads"]
 
 
 @pytest.fixture
@@ -59,6 +60,42 @@ def test_a_sweep_prints_and_stores_its_results(headgate):
     assert (len(table), run["format_version"], run["settings"]["ablation"], run["devices"]) == (12, 1, "patch", 1)
     assert run["baseline"] == pytest.approx(plain.metric(ROWS).mean(), abs=2e-5)
     assert "prompt ['w5', 'w6'" in printed and "baseline" in printed and hg.load_run("out").top(1)[0][0] in printed
+
+
+def test_parts_positions_and_references(headgate, tiny_model):
+    lines = ["prompt,counterfactual,answer,wrong_answer,at_X", "w5 w6 w7,w8 w6 w7,w4,w9,w6", "w7 w5,w9 w5,w4,w6,w7"]
+    Path("named.csv").write_text("\n".join(lines))
+    Path("other.txt").write_text("w10 w11 w12\nw13\n")
+
+    def same(folder, scores):
+        np.testing.assert_allclose(hg.load_run(folder).effect, scores.effect, atol=1e-6)
+        assert stored(folder)[0]["format_version"] == 2
+
+    model = tiny_model()
+    assert "X is token 1, 'w6'" in headgate("sweep MODEL named.csv --parts mlp --restore --only 'mlp.*@X' --out a")
+    same("a", hg.sweep(model.experiment("named.csv", parts="mlp", restore=True), only="mlp.*@X"))
+    headgate("ablate MODEL named.csv --heads 0.1 --reference other.txt --metric probability --out b")
+    same("b", hg.ablate(model.experiment("named.csv", reference="other.txt", metric="probability"), "0.1"))
+    headgate("direct MODEL named.csv --parts head,mlp --out c")
+    same("c", hg.direct(model.experiment("named.csv", parts="head,mlp")))
+    headgate("paths MODEL named.csv --into out --out d")
+    same("d", hg.paths(model.experiment("named.csv"), "out"))
+    assert "Induction score" in headgate("heads MODEL --kinds --out e")
+    same("e/previous", hg.head_kinds(model)["previous"])
+
+    for _ in range(2):
+        headgate("attention MODEL other.txt --heads 1.2 --out f")
+    with np.load("f/attention.npz") as arrays:
+        np.testing.assert_array_equal(arrays["1.2"], hg.attention(model.experiment("other.txt", metric="kl"))["1.2"])
+        assert arrays["tokens"][1].tolist() == ["", "", "w13"]
+    assert "different run" in headgate("attention MODEL other.txt --heads 1.3 --out f", code=1)
+    assert "--parts mlp" in headgate("ablate MODEL named.csv --heads mlp.1", code=1)
+
+
+def test_a_circuits_graph_is_evaluated_again(headgate):
+    headgate("circuit MODEL rows.csv --test rows.csv --parts edge --steps 2 --out a")
+    headgate("ablate MODEL rows.csv --graph a/graph.json --ablate zero --out b")
+    assert stored("b")[0]["faithfulness"] == pytest.approx([stored("a")[0]["faithfulness"]], abs=1e-4)
 
 
 def test_the_other_analyses(headgate):
