@@ -71,8 +71,9 @@ class Targets:
     @classmethod
     def named(cls, runner: Runner, names: HeadNames | None, least: int = 0) -> "Targets":
         """Each once. `None` names all."""
-        targets = cls.of(runner.layout)
-        if names is not None:
+        if names is None:
+            targets = cls.of(runner.layout)
+        else:
             found: dict[tuple[int, int, int], None] = {}
             labels: dict[str, int] = {}
             for text in split_names(names):

@@ -60,7 +60,7 @@ class Devices:
     """It lasts as long as its experiment, so that analyses share the copies of the weights."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        if not source.layout.shape[1]:
+        if not any(layer.heads for layer in source.layout.layers):
             raise ValueError("the model has no heads left to study")
         leaves = {id(leaf): leaf for leaf in jax.tree.leaves(source)}
         self.workers = [Worker(devices, leaves) for devices in _groups(leaves.values(), options.devices)]

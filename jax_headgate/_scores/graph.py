@@ -70,19 +70,24 @@ def draw_graph(ax: Axes, effects: Mapping[str, float]) -> None:
 
 
 def _places(graph: networkx.Graph) -> dict[str, tuple[float, float]]:
-    """A row for each layer's heads, and for each MLP. Within a row, nodes that are joined are drawn near each other."""
+    """A row for each layer's heads, and on the left for each MLP. Heads that are joined are drawn near each other."""
+    springs = networkx.spring_layout(graph, seed=0)
+    # By rank, the crowded middle of a circuit gets as much room as its outskirts.
+    order = sorted(graph, key=lambda node: springs[node][0])
+    along = dict(zip(order, np.linspace(-1, 1, len(order))))
     rows: dict[float, list[str]] = {}
-    along = networkx.spring_layout(graph, seed=0)
-    for node in sorted(graph, key=lambda node: (_depth(node), along[node][0])):
+    for node in sorted(order, key=_depth):
         rows.setdefault(_depth(node), []).append(node)
     grid = networkx.multipartite_layout(graph, dict(enumerate(rows.values())), align="horizontal")
     # In units of the distance between rows, which is also that between the nodes of one.
     unit = np.ptp([place[1] for place in grid.values()]) / (len(rows) - 1)
     places = {}
-    for nodes in rows.values():
+    for level, nodes in enumerate(rows.values()):
         # Rows of one or two nodes would all stand on the middle line, where edges that skip them would cross them.
-        shift = 2.5 * np.mean([along[node][0] for node in nodes])
-        places |= {node: (grid[node][0] / unit + shift, grid[node][1] / unit) for node in nodes}
+        shift = 2.5 * np.mean([along[node] for node in nodes])
+        if nodes[0].startswith("mlp"):
+            shift = -4 - 0.5 * (level % 3)
+        places |= {node: (1.2 * grid[node][0] / unit + shift, grid[node][1] / unit) for node in nodes}
     return places
 
 

@@ -134,7 +134,7 @@ def summary(scores: ScoreData, k: int = 10) -> str:
         notes = [axes.note(i), "" if scores.exact[i] else "estimated", "within noise" if noise[i] else ""]
         stderr = f"{scores.stderr[i]:.3g}" if np.isfinite(scores.stderr[i]) else "-"
         note = ", ".join(filter(None, notes))
-        share = f"{scores.effect[i] / gap:.1%}" if gap else ""
+        share = f"{scores.effect[i] / gap:z.1%}" if gap else ""
         table.append((clip(axes.name(i), 60), f"{scores.effect[i]:+.4g}", stderr, share, note))
     name_width, *widths, _ = (max(map(len, column)) for column in zip(*table))
     for name, *numbers, note in table:

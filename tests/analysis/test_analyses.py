@@ -242,8 +242,8 @@ def test_what_a_result_lists_can_be_passed_back(tiny_model, experiment):
     )
     with pytest.raises(ValueError, match="run from -7 to 1"):
         hg.ablate(experiment, "0.1@5")
-    with pytest.raises(ValueError, match="only ablate"):
-        hg.pairs(experiment, "0.1@-2,2.3")
+    with pytest.raises(ValueError, match="leave out the @"):
+        experiment.layout.gates(off="0.1@-2,2.3")
 
 
 def test_rank_finds_a_head_whose_gradient_is_zero():

@@ -93,8 +93,8 @@ def test_parts_positions_and_references(headgate, tiny_model):
 
 
 def test_a_circuits_graph_is_evaluated_again(headgate):
-    headgate("circuit MODEL rows.csv --test rows.csv --parts edge --steps 2 --out a")
-    headgate("ablate MODEL rows.csv --graph a/graph.json --ablate zero --out b")
+    headgate("circuit MODEL rows.csv --test rows.csv --parts edge --metric kl --steps 2 --out a")
+    headgate("ablate MODEL rows.csv --graph a/graph.json --ablate zero --metric kl --out b")
     assert stored("b")[0]["faithfulness"] == pytest.approx([stored("a")[0]["faithfulness"]], abs=1e-4)
 
 

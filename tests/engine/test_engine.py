@@ -158,7 +158,8 @@ def test_nothing_waits_for_the_device_until_every_chunk_is_launched(tiny_model, 
     monkeypatch.setattr(PlacedChain, "metric", lambda *args: events.append("wait") or metric(*args))
     monkeypatch.setattr(PlacedChain, "launch", lambda *args: events.append("launch") or launch(*args))
     scores = hg.sweep(tiny_model().experiment(ROWS, ablation="patch"))
-    assert events == ["launch"] * 3 + ["wait"] * 4
+    # For each chunk, for the baseline, and for the counterfactual's metric.
+    assert events == ["launch"] * 3 + ["wait"] * 5
     np.testing.assert_allclose(scores.per_example, plain.STORED["patch"], atol=5e-5)
 
 

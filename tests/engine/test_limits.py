@@ -55,7 +55,7 @@ def test_means_that_cannot_fit_are_refused_before_they_are_made(tiny_model):
 
 
 def test_many_sets_are_run_a_slice_at_a_time(tiny_model, monkeypatch):
-    monkeypatch.setattr("jax_headgate._analysis.sets._GATES_AT_ONCE", 24)
+    monkeypatch.setattr("jax_headgate._analysis.sets._ENTRIES_AT_ONCE", 6)
     experiment, heads = tiny_model().experiment(ROWS), [(0, 1), (1, 2), (2, 3)]
     singles = [plain.effect(ROWS, plain.off(head)) for head in heads]
     scores = hg.pairs(experiment, "0.1,1.2,2.3")

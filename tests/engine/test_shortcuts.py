@@ -21,7 +21,9 @@ def test_only_heads_and_positions_that_can_matter_are_run(tiny_model, monkeypatc
     run, launch = set(), PlacedChain.launch
 
     def noting(self, configs, chunk):
-        run.update(zip(configs.layers[chunk.configs].tolist(), configs.positions[chunk.configs].tolist()))
+        run.update(
+            zip(configs.layers[chunk.configs].tolist(), configs.places[configs.spots[chunk.configs], 0].tolist())
+        )
         return launch(self, configs, chunk)
 
     monkeypatch.setattr(PlacedChain, "launch", noting)

@@ -11,6 +11,7 @@ import jax_headgate as hg
 
 pytestmark = pytest.mark.hub
 REFERENCE = tiny.DATA / "reference"
+PARTS = REFERENCE / "gpt2.ioi_8.parts.json"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def check(request):
     return compare
 
 
-@pytest.mark.parametrize("path", sorted(REFERENCE.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(set(REFERENCE.glob("*.json")) - {PARTS}), ids=lambda path: path.stem)
 def test_sweeps_match_the_reference(hub_model, check, path):
     reference = json.loads(path.read_text())
     model = hub_model(reference["model"])
@@ -45,6 +46,19 @@ def test_sweeps_match_the_reference(hub_model, check, path):
 @pytest.mark.parametrize("name", ["pythia-70m.ioi_mixed_14.zero", "distilgpt2.capitals_multi_token.zero"])
 def test_products_in_terms_match_the_reference(hub_model, check, tensor_cores, name):
     test_sweeps_match_the_reference(hub_model, check, REFERENCE / f"{name}.json")
+
+
+def test_gpt2s_parts_edges_and_paths_match_the_reference(hub_model, request):
+    stored, model = json.loads(PARTS.read_text()), hub_model("openai-community/gpt2")
+    sample = {"parts": ["mlp.10", "q.10.7", "k.11.2", "pattern.11.10"], "edges": ["9.9->q.10.7"]}
+    wanted = stored if request.config.getoption("--every-head") else sample
+    for kind, parts in (("parts", "mlp,q,k,v,pattern"), ("edges", "edge")):
+        experiment = model.experiment(REFERENCE / stored["prompts"], ablation="patch", parts=parts)
+        scores = hg.sweep(experiment, only=list(wanted[kind]))
+        np.testing.assert_allclose(*zip(*((scores[name], stored[kind][name]) for name in wanted[kind])), atol=1e-3)
+    for into, effects in wanted.get("into", {}).items():
+        scores = hg.paths(experiment, into)
+        np.testing.assert_allclose([scores[name] for name in effects], list(effects.values()), atol=1e-3)
 
 
 def test_bfloat16_keeps_pythias_head_map(hub_model):

@@ -141,7 +141,7 @@ def test_each_query_sees_exactly_its_own_sequence(sequences, size, causal):
     [
         ("gpt2", ["w5"], {}, "no answer column"),
         ("gpt2", ["w5"], {"metric": "loss"}, "row 1.*one token"),
-        ("gpt2", ["w5"], {"metric": "mse"}, "logprob, accuracy, loss, kl"),
+        ("gpt2", ["w5"], {"metric": "mse"}, "logprob, probability, accuracy, loss, kl"),
         ("gpt2", ["w5"], {"ablation": "noise"}, "zero, mean, patch, template"),
         ("gpt2", ["w5"], {"ablation": "patch", "metric": "kl"}, "no counterfactual column"),
         ("gpt2", ROWS, {"ablation": "template"}, "no template column"),
