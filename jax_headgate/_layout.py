@@ -35,6 +35,8 @@ class Layer:
     head_dim: int
     source: str = field(default="", compare=False)
     """`file:line`, for a layer found in a user's function."""
+    shares: int | None = field(default=None, compare=False)
+    """The row of the first layer that has the same output projection, if that is an earlier one."""
 
     @property
     def name(self) -> str:
@@ -123,7 +125,8 @@ class Layout:
         for layer in self.layers:
             count = len(layer.heads)
             gaps = "" if layer.heads == tuple(range(count)) else f" ({_span(layer.heads)})"
-            rows.append((layer.name, f"{count}{gaps}", str(layer.head_dim), layer.source))
+            shares = "" if layer.shares is None else f" (shares weights with {self.layers[layer.shares].name})"
+            rows.append((layer.name, f"{count}{gaps}", str(layer.head_dim), layer.source + shares))
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
