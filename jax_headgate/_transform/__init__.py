@@ -1,8 +1,9 @@
 """Find the attention heads in any JAX function, gate them, and cut the function into stages.
 
-`graph` flattens a jaxpr. `attention` finds the products of weights and values in it, `projection` follows each
-to the place to gate, and `places` numbers the layers. `rewrite` evaluates the jaxpr with a change at each place:
-`gating` blends there, and `cut` cuts there for `source`.
+`graph` flattens a jaxpr, and `locate` finds the places to gate in it: `attention` and `linear` find the products that
+make head outputs, `flow` and `projection` follow each to its projection, `views` and `examples` tell its axes apart,
+`marks` reads what the user has named instead, and `places` numbers the layers. `rewrite` evaluates the jaxpr with a
+change at each place: `gating` blends there, and `cut` cuts there for `source`.
 """
 
 from .gating import find_heads, gated, record_heads

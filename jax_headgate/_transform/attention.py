@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from .axes import LAYOUTS, Labels, Side, carry, factors, history, label, roles, sides
 from .graph import Node, Value
+from .sizes import several
 
 _FUSED = re.compile(r"attention|attn|fmha", re.IGNORECASE)
 
@@ -30,8 +31,14 @@ class AttentionProduct:
     """If false, it counts as attention only when a projection shows it to have several heads."""
     queries: tuple[Value, Labels] | None = None
     """The queries, with the result's labels, and `depth` on the axis that meets the keys."""
+    values: tuple[Value, Labels] | None = None
+    """The values, with the result's labels."""
     crosses: bool | None = None
     """Whether queries and keys come from different sequences, if that is known."""
+    likely: bool = False
+    """Even if not `certain`, it is gated where it can be, and else there is a warning."""
+    obstacle: str = ""
+    """Why it cannot be gated, if that is plain already."""
 
 
 def find_attention(nodes: Sequence[Node]) -> Iterator[AttentionProduct]:
@@ -40,7 +47,7 @@ def find_attention(nodes: Sequence[Node]) -> Iterator[AttentionProduct]:
             found = [*_judge(node, *both), *_judge(node, *both[::-1])]
             yield from [attention for attention in found if attention.certain][:1] or found
         elif _FUSED.search(f"{node.name} {node.params.get('target_name', '')}"):
-            yield AttentionProduct(node)
+            yield AttentionProduct(node, obstacle="it is one fused call, which hides its heads")
 
 
 def _judge(node: Node, weights: Side, values: Side) -> Iterator[AttentionProduct]:
@@ -52,19 +59,21 @@ def _judge(node: Node, weights: Side, values: Side) -> Iterator[AttentionProduct
     named = dict.fromkeys(weights.free.values(), "query") | dict.fromkeys(values.free.values(), "dim")
     result = label(shape, [named.get(axis, "batch") for axis in range(len(shape))])
     # A single query, as in decoding, leaves no query axis to follow.
-    has_queries = any(shape[axis] > 1 for axis in weights.free.values())
+    has_queries = any(several(shape[axis]) for axis in weights.free.values())
     needed = {"key", "query"} if has_queries else {"key"}
 
     def before_the_scores(value: Value, labels: Labels) -> bool:
         return needed <= roles(labels) and _scores(value, labels, needed) is None
 
     # Everything from the scores to the weights: scaling, masks and the softmax, in whatever form.
-    walked = history(weights.value, _operand_labels(weights, result, summed_as="key"), before_the_scores)
+    walked = history(weights.value, operand_labels(weights, result, summed_as="key"), before_the_scores)
     past = {value: labels for value, labels in walked.items() if needed <= roles(labels)}
     normalised = weights.value.exponential and any(_reduces_keys(*item) for item in past.items())
     products = [(pair, labels) for value, labels in past.items() if (pair := _scores(value, labels, needed))]
+    averaged = values.value, operand_labels(values, result, summed_as="key")
     if not products and normalised and has_queries and weights.value.upstream and values.value.upstream:
-        yield AttentionProduct(node, result)  # Scores that are no product: additive attention, or distances.
+        # Scores that are no product: additive attention, or distances.
+        yield AttentionProduct(node, result, values=averaged)
 
     for (queries, keys), labels in products:
         asked = roles(labels, queries.free.values())
@@ -74,8 +83,8 @@ def _judge(node: Node, weights: Side, values: Side) -> Iterator[AttentionProduct
         certain = evidence.with_softmax if normalised else evidence.without_softmax
         if not (certain or normalised or (evidence.headed and evidence.computed)):
             continue
-        asking = queries.value, _operand_labels(queries, labels, summed_as="depth")
-        yield AttentionProduct(node, result, certain, asking, crosses=not evidence.to_itself)
+        asking = queries.value, operand_labels(queries, labels, summed_as="depth")
+        yield AttentionProduct(node, result, certain, asking, averaged, crosses=not evidence.to_itself)
         if not certain and not normalised:
             # Linear attention multiplies keys by values first, so the two free axes swap roles.
             swapped = {"query": "dim", "dim": "query", "batch": "batch"}
@@ -103,12 +112,12 @@ class _Evidence:
     def of(cls, node: Node, queries: Side, keys: Side, values: Side, scores: Labels) -> "_Evidence":
         key_axes = [axis for axis, out in keys.free.items() if "key" in roles(scores, [out])]
         query_axes = [axis for axis, out in queries.free.items() if "query" in roles(scores, [out])]
-        key_origins = _origins(keys.value, key_axes)
+        key_origins = origins(keys.value, key_axes)
         return cls(
             computed=all(side.value.upstream for side in (queries, keys, values)),
             headed=bool(queries.batch),
-            to_itself=bool(key_origins & _origins(queries.value, query_axes)),
-            paired=bool(key_origins & _origins(values.value, values.summed)),
+            to_itself=bool(key_origins & origins(queries.value, query_axes)),
+            paired=bool(key_origins & origins(values.value, values.summed)),
             only_keys=len(key_axes) == len(keys.free),
             in_kernel=any(frame.kind == "kernel" for frame in node.frame.lineage()),
         )
@@ -124,7 +133,7 @@ class _Evidence:
         return self.paired and (self.to_itself or (self.headed and self.computed))
 
 
-def _operand_labels(side: Side, result: Labels, summed_as: str) -> Labels:
+def operand_labels(side: Side, result: Labels, summed_as: str) -> Labels:
     """The labels of a product's operand, from those of its result."""
     labels = list(carry(result, _inverse(side), side.value.shape))
     for axis in side.summed:
@@ -157,7 +166,7 @@ def _reduces_keys(value: Value, labels: Labels) -> bool:
     )
 
 
-def _origins(value: Value, axes: Sequence[int]) -> set[tuple[Value, int]]:
+def origins(value: Value, axes: Sequence[int]) -> set[tuple[Value, int]]:
     """The axes that these came from, in the operands of the nearest products.
 
     Two axes with an origin in common run over the same tokens. A table of position embeddings that two

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .graph import Node, Value
+from .sizes import divides, several
 
 
 class Factor(NamedTuple):
@@ -37,6 +38,16 @@ def factors(labels: Labels, axes: Iterable[int] | None = None) -> list[Factor]:
 
 def roles(labels: Labels, axes: Iterable[int] | None = None) -> set[str]:
     return {factor.role for factor in factors(labels, axes)}
+
+
+def overlaps(part: Factor, others: Iterable[Factor]) -> bool:
+    """Whether a factor has some of its labelled axis in common with any of the others."""
+    return any(
+        (part.role, part.axis) == (other.role, other.axis)
+        and not divides(part.stride * part.size, other.stride)
+        and not divides(other.stride * other.size, part.stride)
+        for other in others
+    )
 
 
 @dataclass(frozen=True)
@@ -121,11 +132,12 @@ _RULES: dict[str, Callable[[Node, int], dict[int, int]]] = {
     "dot_general": _product,
     "squeeze": lambda node, _: _without(node.inputs[0].shape, node.params["dimensions"]),
     "stack": lambda node, _: dict(enumerate(_without(node.outputs[0].shape, [node.params["axis"]]))),
+    "stacked": lambda node, _: _numbered(range(len(node.inputs[0].shape)), 1),
     "step": lambda node, _: _without(node.inputs[0].shape, [0]),
     "transpose": lambda node, _: _numbered(node.params["permutation"]),
     "unstack": lambda node, _: _without(node.inputs[0].shape, [node.params["axis"]]),
     **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), _reduced),
-    **dict.fromkeys(("conv_general_dilated", "enter", "gather", "kernel", "stacked"), _nothing),
+    **dict.fromkeys(("conv_general_dilated", "enter", "gather", "kernel"), _nothing),
 }
 
 
@@ -171,16 +183,16 @@ def _regroup(labels: Labels, shape: Sequence[int]) -> Labels:
         return (*_regroup(labels[:-1], shape[:-1]), labels[-1])
     if labels and shape and math.prod(part.size for part in labels[0]) == shape[0]:
         return (labels[0], *_regroup(labels[1:], shape[1:]))
-    parts = [part for part in factors(labels) if part.size > 1]
+    parts = [part for part in factors(labels) if several(part.size)]
     grouped = []
     for size in shape:
         group = []
-        while size > 1 and parts:
+        while several(size) and parts:
             part = parts.pop(0)
-            if part.size > size and part.size % size == 0:
+            if part.size != size and divides(size, part.size):
                 parts.insert(0, part._replace(size=part.size // size))
                 part = part._replace(stride=part.stride * parts[0].size, size=size)
-            if size % part.size:
+            if not divides(part.size, size):
                 return label(shape, [""] * len(shape))
             group.append(part)
             size //= part.size
@@ -204,3 +216,17 @@ def history(
                     found[earlier] = labels
                     pending.append(earlier)
     return found
+
+
+def token_factors(value: Value, labels: Labels) -> list[Factor]:
+    """The factors of queries or values that the nearest product shows to count tokens.
+
+    A projection takes tokens from one side. Heads come from the other, the weights, together with their width.
+    """
+    tokens = []
+    for earlier, known in history(value, labels, lambda value, _: not (value.node and value.node.bit)).items():
+        both = sides(earlier.node) if earlier.node and earlier.node.name == "dot_general" else None
+        for side in both or ():
+            if not roles(known, side.free.values()) & {"depth", "dim"}:
+                tokens += factors(known, side.free.values())
+    return tokens

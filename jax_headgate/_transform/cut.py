@@ -12,12 +12,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, Var
 
 from .._pytrees import Array
 from .._stages import Stage
-from . import versions
+from . import batching, versions
 from .axes import LAYOUTS
 from .fingerprint import fingerprint
-from .places import HeadView, Place
+from .places import Place
 from .rewrite import Moment, evaluate, last_uses, read
 from .tracing import TracedFunction
+from .views import HeadView
 
 _cut_p = Primitive("headgate_cut")
 _cut_p.def_abstract_eval(lambda heads, *taken, **_: heads)
@@ -34,7 +35,7 @@ class Piece:
     def __call__(self, *args: jax.Array) -> tuple[jax.Array, ...]:
         env = dict(zip(self.inputs, args, strict=True))
         for eqn in self.eqns:
-            env.update(zip(eqn.outvars, versions.bind(eqn, read(env, eqn.invars))))
+            env.update(zip(eqn.outvars, batching.bind(eqn, read(env, eqn.invars))))
         return tuple(read(env, self.outputs))
 
 

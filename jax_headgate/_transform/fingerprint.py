@@ -49,6 +49,11 @@ def fingerprint(inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: Sequen
     return tuple(var.aval for var in inputs), tuple(lines), names(outputs)
 
 
+def parameters(eqn: JaxprEqn) -> Hashable:
+    """Equal for two equations of one primitive only if their parameters are."""
+    return tuple((name, _param(value, 0)) for name, value in sorted(eqn.params.items()))
+
+
 def _array(value: Any) -> Hashable:
     is_key = jax.dtypes.issubdtype(getattr(value, "dtype", np.float32), jax.dtypes.extended)
     if isinstance(value, jax.core.Tracer) or is_key or np.size(value) > _SMALL:

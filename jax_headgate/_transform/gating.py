@@ -1,6 +1,7 @@
 """`gated`, `find_heads` and `record_heads`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,10 @@ import numpy as np
 from .._heads import blend
 from .._layout import Layout
 from .._pytrees import PyTree
-from .places import HOW_TO_MARK, Place
+from .locate import HOW_TO_MARK
+from .places import Place
 from .rewrite import Moment, evaluate
+from .stateful import with_updates, without_updates
 from .tracing import analyse, split
 
 
@@ -24,6 +27,10 @@ def find_heads(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) ->
     >>> find_heads(model, jnp.ones((1, 5, 2, 4))).names
     ['0.0', '0.1']
     """
+    return without_updates(_layout, fn, args, kwargs)
+
+
+def _layout(fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> Layout:
     return analyse(fn, *split((args, kwargs))).layout
 
 
@@ -38,7 +45,9 @@ def gated(fn: Callable[..., PyTree], *, reference: Sequence[Any] | None = None) 
 
     `gates` is `(layers, heads)`, `(layers, heads, positions)` or `(layers, heads, examples, positions)`,
     where examples and positions may be 1. Layers that differ in size can take a list with one array each.
-    The result is a pure function, which traces `fn` at every call: put `jit` around it.
+    Layers that share their weights can take one row for them all.
+    The result traces `fn` at every call: put `jit` around it. It is pure, except that it updates Flax NNX
+    modules as `fn` would.
 
     Args:
         fn: any function that JAX can trace. Leaves of its arguments that are not arrays stay static.
@@ -47,27 +56,28 @@ def gated(fn: Callable[..., PyTree], *, reference: Sequence[Any] | None = None) 
     """
 
     def gated_fn(gates: Any, /, *args: PyTree, **kwargs: PyTree) -> Any:
-        arrays, arguments = split((args, kwargs))
-        traced = analyse(fn, arrays, arguments)
-        by_layer = _gates_by_layer(gates, traced.layout)
-        references = None if reference is None else _references_by_layer(reference, traced.layout)
-        tables = {
-            place: (
-                _table(place, by_layer, "gates"),
-                _table(place, references, "a reference") if references else None,
-            )
-            for place in traced.places
-        }
-
-        def gate(place: Place, x: jax.Array, moment: Moment) -> jax.Array:
-            index = tuple(step if n > 1 else 0 for step, n in zip(moment.steps, place.rows.shape))
-            gates, reference = tables[place]
-            stand_in = None if reference is None else reference[index]
-            return place.view.write(blend(place.view.read(x), gates[index][..., 0], stand_in), x.shape)
-
-        return traced.results.fill(evaluate(traced.jaxpr, arrays, traced.places, gate, unroll=False))
+        return with_updates(partial(_gate, gates, reference), fn, args, kwargs)
 
     return gated_fn
+
+
+def _gate(gates: Any, reference: Sequence[Any] | None, fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> Any:
+    arrays, arguments = split((args, kwargs))
+    traced = analyse(fn, arrays, arguments)
+    by_layer = _gates_by_layer(gates, traced.layout)
+    references = None if reference is None else _references_by_layer(reference, traced.layout)
+    tables = {
+        place: (_table(place, by_layer, "gates"), _table(place, references, "a reference") if references else None)
+        for place in traced.places
+    }
+
+    def gate(place: Place, x: jax.Array, moment: Moment) -> jax.Array:
+        index = tuple(step if n > 1 else 0 for step, n in zip(moment.steps, place.rows.shape))
+        gates, reference = tables[place]
+        stand_in = None if reference is None else reference[index]
+        return place.view.write(blend(place.view.read(x), gates[index][..., 0], stand_in), x.shape)
+
+    return traced.results.fill(evaluate(traced.jaxpr, arrays, traced.places, gate, unroll=False))
 
 
 def record_heads(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> tuple[jax.Array, ...]:
@@ -79,6 +89,10 @@ def record_heads(fn: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) 
     >>> [heads.shape for heads in record_heads(model, jnp.ones((3, 5, 2, 4)))]
     [(3, 5, 2, 4)]
     """
+    return without_updates(_record, fn, args, kwargs)
+
+
+def _record(fn: Callable[..., PyTree], args: PyTree, kwargs: PyTree) -> tuple[jax.Array, ...]:
     arrays, arguments = split((args, kwargs))
     traced = analyse(fn, arrays, arguments)
     for place in traced.places:
@@ -99,31 +113,43 @@ def unclear(place: Place, wish: str) -> ValueError:
     """The error for something that needs to know which token is which."""
     if place.repeats:
         return ValueError(
-            f"a loop runs the attention at {place.source} several times with the same weights, "
+            f"a loop or a branch runs the attention at {place.source} several times with the same weights, "
             f"so cannot {wish}. Use `vmap` for a loop over examples, or a Python loop to make each pass "
             "a layer."
         )
+    if not place.view.in_order:
+        return ValueError(
+            f"only some tokens of the attention at {place.source} reach its projection, or not in order, so cannot "
+            f"{wish}. Pick the tokens after the projection, or `mark` the heads before they are picked."
+        )
     return ValueError(
         f"cannot tell examples from positions in the attention at {place.source}, so cannot {wish}. "
-        f"That happens when keys are shared across the batch, or tokens have several axes. {HOW_TO_MARK}"
+        "That happens when keys are shared across the batch, tokens have several axes, or attention is within "
+        f"windows. {HOW_TO_MARK}"
     )
 
 
 def _gates_by_layer(gates: Any, layout: Layout) -> list[jax.Array]:
     """Each layer's gates as `(examples or 1, positions or 1, heads, 1)`, to match its head outputs."""
     counts = [len(layer.heads) for layer in layout.layers]
+    own_rows = _own_rows(layout)
+    n_own = len(set(own_rows))
+    sharing = f" (or {n_own}, with one row for layers that share weights)" if n_own < len(layout) else ""
     if isinstance(gates, list | tuple):
-        if len(gates) != len(layout):
-            raise ValueError(f"got gates for {len(gates)} layers, but the function has {len(layout)}")
+        if len(gates) not in (len(layout), n_own):
+            raise ValueError(f"got gates for {len(gates)} layers, but the function has {len(layout)}{sharing}")
         rows = [jnp.asarray(row) for row in gates]
     else:
         gates = jnp.asarray(gates)
-        if gates.shape[:2] != layout.shape or gates.ndim > 4:
+        if gates.shape[:2] not in (layout.shape, (n_own, layout.shape[1])) or gates.ndim > 4:
+            layers = f". There are {len(layout)} layers{sharing}" if sharing else ""
             raise ValueError(
                 f"gates must have shape (layers, heads) = {layout.shape}, then optionally (positions,) or "
-                f"(examples, positions), not {gates.shape}"
+                f"(examples, positions), not {gates.shape}{layers}"
             )
         rows = list(jnp.unstack(gates))
+    if len(rows) < len(layout):
+        rows = [rows[row] for row in own_rows]
     # A row as wide as the layout has a column for every head number, of which a layer may have only some.
     for index, layer in enumerate(layout.layers):
         if rows[index].shape[:1] == layout.shape[1:] and len(layer.heads) < layout.shape[1]:
@@ -137,7 +163,16 @@ def _gates_by_layer(gates: Any, layout: Layout) -> list[jax.Array]:
     return [_with_rank_four(jnp.moveaxis(row, 0, -1)[..., None]) for row in rows]
 
 
+def _own_rows(layout: Layout) -> list[int]:
+    """Each layer's row, among gates that have only one row for layers that share their weights."""
+    owners = [row for row, layer in enumerate(layout.layers) if layer.shares is None]
+    return [owners.index(row if layer.shares is None else layer.shares) for row, layer in enumerate(layout.layers)]
+
+
 def _references_by_layer(reference: Sequence[Any], layout: Layout) -> list[jax.Array]:
+    own_rows = _own_rows(layout)
+    if len(reference) == len(set(own_rows)):
+        reference = [reference[row] for row in own_rows]
     if len(reference) != len(layout):
         raise ValueError(f"got a reference for {len(reference)} layers, but the function has {len(layout)}")
     return [_with_rank_four(jnp.asarray(each)) for each in reference]
@@ -161,6 +196,6 @@ def _table(place: Place, by_layer: Sequence[jax.Array], what: str) -> jax.Array:
                 f"got {what} of {given} for row {row} ({place.source}), whose head outputs are "
                 f"(examples, positions, heads, dim) = {shape}; each axis must match or be 1"
             )
-    common = np.broadcast_shapes(*(array.shape for array in arrays))
+    common = jnp.broadcast_shapes(*(array.shape for array in arrays))
     with jax.numpy_dtype_promotion("standard"):
         return jnp.stack([jnp.broadcast_to(array, common) for array in arrays]).reshape(place.rows.shape + common)

@@ -1,13 +1,15 @@
 """A jaxpr as one flat graph, with the body of every call, loop and branch written out once."""
 
 import os
+import re
 import sysconfig
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from . import versions
@@ -19,7 +21,8 @@ between calls, so a variable alone does not name a value."""
 
 _HERE = os.path.dirname(__file__)
 _NEVER_THE_MODEL = (os.path.dirname(jax.__file__) + os.sep, _HERE)
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_ATTENTION = re.compile(r"attention|attn", re.IGNORECASE)
 
 
 @dataclass(eq=False)
@@ -56,6 +59,14 @@ class Value:
     """The loops in whose iterations it differs."""
     exponential: bool = False
     """An `exp` leads to it, with no matrix product after."""
+    constant: Any = None
+    """Its numbers, if it is a literal or a NumPy array that the function closes over."""
+    fed_back: "Value | None" = None
+    """For a loop's carry, what the next iteration gets in its place."""
+    carry: "Value | None" = None
+    """For a loop's result, the carry whose last value it is."""
+    is_result: bool = False
+    """The function returns it."""
 
 
 @dataclass(eq=False)
@@ -77,17 +88,33 @@ class Node:
     def is_derivative(self) -> bool:
         return any(map(versions.is_derivative, self._equations()))
 
+    def _lines(self) -> list[versions.Line]:
+        """The lines of the model that led to the node, innermost first."""
+        lines = []
+        for eqn in self._equations():
+            for line in versions.call_stack(eqn):
+                if line.file == os.path.join(_HERE, "tracing.py"):
+                    break  # What lies beyond called the transform, and is no part of the model.
+                if not line.file.startswith(_NEVER_THE_MODEL):
+                    lines.append(line)
+        return lines
+
     @property
     def source(self) -> str:
         """`file:line` in the user's code, or failing that in a library's."""
-        lines = []
-        for eqn in self._equations():
-            for file, line in versions.call_stack(eqn):
-                if file == os.path.join(_HERE, "tracing.py"):
-                    break  # What lies beyond called the transform, and is no part of the model.
-                if not file.startswith(_NEVER_THE_MODEL):
-                    lines.append((file.startswith((*_LIBRARIES, "<frozen")), f"{file}:{line}"))
-        return min(lines, key=lambda line: line[0], default=(True, "an unknown line"))[1]
+        return str(min(self._lines(), key=lambda line: line.file.startswith(_LIBRARIES), default="an unknown line"))
+
+    @property
+    def where(self) -> str:
+        """For messages: the line of a library that holds the node, if one does, and the user's that calls it."""
+        lines = self._lines()
+        inside = list(takewhile(lambda line: line.file.startswith(_LIBRARIES), lines))
+        # The innermost line is often a library's wrapper of `einsum`, which would tell nobody what to mark.
+        named = [line for line in inside if _ATTENTION.search(f"{os.path.basename(line.file)} {line.function}")]
+        shown = [*(named or inside)[:1], *lines[len(inside) :][:1]]
+        if len(shown) == 2:
+            return f"{shown[0]} (called from {shown[1]})"
+        return str(shown[0]) if shown else "an unknown line"
 
 
 def downstream(start: Iterable[Value], stop: Callable[[Node], bool]) -> Iterator[Node]:
@@ -102,14 +129,29 @@ def downstream(start: Iterable[Value], stop: Callable[[Node], bool]) -> Iterator
                     pending.extend(node.outputs)
 
 
-def flatten(closed: ClosedJaxpr) -> list[Node]:
-    """The nodes of a jaxpr, in execution order."""
+def ancestors(start: Iterable[Value]) -> set[Value]:
+    """The values, and all that they are computed from in any iteration."""
+    pending = list(start)
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        for earlier in (*(value.node.inputs if value.node else ()), value.fed_back):
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
+    return seen
+
+
+def flatten(closed: ClosedJaxpr) -> tuple[list[Node], list[Value]]:
+    """The nodes of a jaxpr, in execution order, and its results."""
     builder = _Builder()
-    builder.walk(closed, [Value(_shape(var)) for var in versions.opened(closed)[0].invars], Frame("call"))
-    return builder.nodes
+    results = builder.walk(closed, [Value(_shape(var)) for var in versions.opened(closed)[0].invars], Frame("call"))
+    for value in results:
+        value.is_result = True
+    return builder.nodes, results
 
 
-def _shape(var: Var) -> tuple[int, ...]:
+def _shape(var: Var | Literal) -> tuple[int, ...]:
     return tuple(getattr(var.aval, "shape", ()))
 
 
@@ -145,12 +187,19 @@ class _Builder:
         ranks = sorted((len(value.shape), value.exponential) for value in node.inputs)
         return node.name == "dot_general" and ranks[0] == (2, False) and ranks[1][0] > 2
 
+    def constant(self, var: Any, const: Any) -> Value:
+        if isinstance(var, Literal) and not _shape(var):
+            return Value((), constant=const)
+        known = const if isinstance(const, np.ndarray) else None
+        identity = versions.identity(var if const is None else const)
+        return self.consts.setdefault(identity, Value(_shape(var), constant=known))
+
     def walk(self, closed: ClosedJaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
         jaxpr, consts = versions.opened(closed)
         env: dict[Any, Value] = {}
 
         def read(var: Var) -> Value:
-            return Value(_shape(var)) if isinstance(var, Literal) else env[var]
+            return self.constant(var, var.val) if isinstance(var, Literal) else env[var]
 
         def write(variables: Sequence[Any], values: Sequence[Value]) -> None:
             for var, value in zip(variables, values, strict=True):
@@ -158,8 +207,7 @@ class _Builder:
                 value.names.append((frame, var))
 
         for var, const in zip_longest(jaxpr.constvars, consts):
-            identity = versions.identity(var if const is None else const)
-            write([var], [self.consts.setdefault(identity, Value(_shape(var)))])
+            write([var], [self.constant(var, const)])
         write(jaxpr.invars, args)
         for index, eqn in enumerate(jaxpr.eqns):
             write(eqn.outvars, self.equation(eqn, [read(var) for var in eqn.invars], frame, index))
@@ -216,6 +264,9 @@ class _Builder:
             assert frame.parent is not None
             outputs += self.add("carried" if i < n_carry else "stacked", [result], [var], frame.parent, eqn)
             outputs[-1].loops -= {frame}
+            if i < n_carry and inputs[n_consts + i] is not args[n_consts + i]:
+                outputs[-1].carry = inputs[n_consts + i]
+                inputs[n_consts + i].fed_back = result
         return outputs
 
 

@@ -1,18 +1,18 @@
 """Follow head outputs to their projection, which says what the heads are and where to gate them."""
 
-import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+import jax.numpy as jnp
+
 from .attention import AttentionProduct
-from .axes import LAYOUTS, Factor, Labels, factors, forward, history, roles, sides
+from .axes import Factor, Labels, factors, history, overlaps, roles, sides
+from .flow import INEXACT, Flow, Ungatable, is_new, spread
 from .graph import Frame, Node, Value, downstream
 from .marker import MARK
-
-
-class Ungatable(Exception):
-    """Why attention that was found cannot be gated."""
+from .sizes import divides, several
+from .versions import type_of
 
 
 @dataclass(frozen=True)
@@ -20,41 +20,66 @@ class Projected:
     """Head outputs at the last point before their projection."""
 
     value: Value
-    parts: tuple[Factor, ...]
-    """The value's factors above size 1, in memory order."""
+    labels: Labels
+    """The value's factors above size 1."""
     heads: tuple[Factor, ...]
     """Those that count heads, major first."""
     projections: tuple[Node, ...]
     weights: tuple[Value, ...]
     merged: bool
     """The query axis was merged from several."""
+    in_order: bool
+    """Its tokens were not picked out or shifted on the way."""
 
 
-def follow(attention: AttentionProduct) -> Projected:
-    if attention.labels is None:
-        raise Ungatable("it is one fused call, which hides its heads")
-    labelled, before, uses = _spread(attention.node.outputs[0], attention.labels)
+def follow(attention: AttentionProduct, holders: Callable[[], Collection[Value]]) -> Projected:
+    """`holders` gives the `head_holders` of the graph, which few models need."""
+    if attention.obstacle:
+        raise Ungatable(attention.obstacle)
+    # The direct way comes first: if it leads to a projection, a product at the end of a detour is only a probe.
+    try:
+        return _projected(attention, spread(attention))
+    except Ungatable:
+        if not (attention.certain or attention.likely):
+            raise
+    return _projected(attention, spread(attention, holders()))
+
+
+def _projected(attention: AttentionProduct, flow: Flow) -> Projected:
+    labelled, uses = flow.labels, flow.uses
     if not uses:
-        ends = {user.name for value in labelled for user in value.users if user.outputs[0] not in labelled}
+        ends = {user.name for value in labelled for user in value.users if not labelled.keys() & user.outputs}
         through = " and ".join(sorted(_PLAIN_NAMES.get(name, f"`{name}`") for name in ends))
         raise Ungatable(f"its output goes into {through} before any projection" if ends else _NO_PROJECTION)
     projections = tuple(node for node, _ in uses)
-
     operands = [node.inputs[operand] for node, operand in uses]
-    common = [value for value in before[operands[0]] if all(value in before[other] for other in operands)]
-    value = next((value for value in reversed(common) if _open_to(value, projections)), None)
-    if value is None:
-        raise Ungatable(sealed_in(projections[0].frame.seal or attention.node.frame.seal))
-    _check_no_bypass(attention.node, projections)
+    value = _last_shared(attention.node, flow, operands, projections)
+    _check_no_bypass(attention.node, projections, labelled)
 
     cuts = [part for known in (value, *operands) for part in factors(labelled[known])]
     orders = {_heads(node, operand, labelled[node.inputs[operand]], cuts) for node, operand in uses}
     if len(orders) > 1:
         raise Ungatable("its projections disagree on the order of the heads")
-    parts, heads = _refined(factors(labelled[value]), cuts), orders.pop()
+    labels, heads = tuple(_refined(parts, cuts) for parts in labelled[value]), orders.pop()
     _check_heads_are_features(attention, heads)
     weights = tuple(node.inputs[1 - operand] for node, operand in uses)
-    return Projected(value, parts, heads, projections, weights, _merged_queries(attention))
+    return Projected(value, labels, heads, projections, weights, _merged_queries(attention), value not in flow.shifted)
+
+
+def _last_shared(node: Node, flow: Flow, operands: Sequence[Value], projections: Sequence[Node]) -> Value:
+    """The last value on which one gate would act on all the projections."""
+    common = [value for value in flow.before[operands[0]] if all(value in flow.before[other] for other in operands)]
+    value = next((value for value in reversed(common) if _open_to(value, projections)), None)
+    if value is None:
+        raise Ungatable(sealed_in(projections[0].frame.seal or node.frame.seal))
+    for later in downstream([value], lambda user: not flow.labels.keys() & user.outputs):
+        if later.name in INEXACT and any(later.outputs[0] in flow.before[operand] for operand in operands):
+            seal = later.frame.seal
+            raise Ungatable(sealed_in(seal) if seal else "its projections read it before and after a sum or a rounding")
+    dtype = type_of(value.names[0][1]).dtype
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise Ungatable(f"its projection reads {dtype}, which a gate cannot scale")
+    return value
 
 
 def sealed_in(frame: Frame | None) -> str:
@@ -68,53 +93,19 @@ _NO_PROJECTION = "no output projection follows it"
 _PLAIN_NAMES = {
     MARK: "a `mark` that some of it bypasses",
     "carried": "the carry of a loop",
-    "stacked": "the stacked results of a scan",
+    "carry": "the carry of a loop",
+    "step": "a scan",
     "kernel": "the results of a kernel or `shard_map`",
     "enter": "a kernel or `shard_map`",
 }
 
 
-def _passes(node: Node, operand: int) -> bool:
-    """Whether a head switched off before the node is still off after it. Adding would undo that."""
-    if node.name == "select_n":
-        return operand > 0
-    if node.name == "div":
-        return operand == 0
-    return len(node.outputs) == 1 and (node.name in LAYOUTS or node.name in ("mul", "merge"))
-
-
-def _spread(
-    start: Value, labels: Labels
-) -> tuple[dict[Value, Labels], dict[Value, list[Value]], list[tuple[Node, int]]]:
-    """The values that hold the heads; for each, those that every path to it crosses; the products reached."""
-    labelled, before = {start: labels}, {start: [start]}
-    uses, seen = [], set(start.users)
-    pending = sorted((node.order, node) for node in seen)
-    while pending:
-        _, node = heapq.heappop(pending)
-        operands = [i for i, value in enumerate(node.inputs) if value in labelled]
-        if node.name == "dot_general" and len(operands) == 1:
-            uses.append((node, operands[0]))
-        operands = [i for i in operands if _passes(node, i)]
-        if not operands:
-            continue
-        result, inputs = node.outputs[0], [node.inputs[i] for i in operands]
-        found = {forward(node, i, labelled[node.inputs[i]]) for i in operands}
-        if len(found) > 1:
-            raise Ungatable("its output is combined with a rearranged copy of itself")
-        labelled[result] = found.pop()
-        before[result] = [*(v for v in before[inputs[0]] if all(v in before[w] for w in inputs)), result]
-        for user in set(result.users) - seen:
-            seen.add(user)
-            heapq.heappush(pending, (user.order, user))
-    return labelled, before, uses
-
-
-def _check_no_bypass(node: Node, projections: Sequence[Node]) -> None:
+def _check_no_bypass(node: Node, projections: Sequence[Node], labelled: Collection[Value]) -> None:
     after = sum(projection.bit for projection in projections)
     for reached in downstream(node.outputs, lambda user: user in projections):
         rejoins = reached not in projections and any(value.upstream & after for value in reached.inputs)
-        if rejoins or reached.name in ("carried", MARK):
+        escapes = reached.name == "carried" and reached.outputs[0] not in labelled
+        if rejoins or escapes or reached.name == MARK:
             raise Ungatable("its output also bypasses the output projection")
 
 
@@ -129,12 +120,20 @@ def _refined(parts: Sequence[Factor], cuts: Sequence[Factor]) -> tuple[Factor, .
     """Split factors wherever any of `cuts` does, so that two values' labels can be compared."""
     refined = []
     for part in parts:
-        if part.size > 1 and not part.role:
+        if not several(part.size):
+            continue
+        if not part.role:
             raise Ungatable("its output is repeated or reshaped across heads before the projection")
+        if is_new(part):
+            refined.append(part)
+            continue
         top = part.stride * part.size
-        inner = {cut.stride for cut in cuts if cut[:2] == part[:2] and part.stride < cut.stride < top}
-        for high, low in pairwise(sorted({top, part.stride} | inner, reverse=True)):
-            if high % low:
+        inner = {cut.stride for cut in cuts if several(cut.size) and overlaps(cut, [part])}
+        strides = {top, part.stride} | {stride for stride in inner if not divides(stride, part.stride)}
+        # Symbolic sizes cannot be compared, but each stride is a multiple of all the smaller ones.
+        descending = sorted(strides, key=lambda stride: sum(divides(stride, other) for other in strides))
+        for high, low in pairwise(descending):
+            if not divides(low, high):
                 raise Ungatable("its projections split it into heads in different ways")
             refined.append(part._replace(stride=low, size=high // low))
     return tuple(refined)
@@ -153,6 +152,8 @@ def _heads(node: Node, operand: int, labels: Labels, cuts: Sequence[Factor]) -> 
     if any(part.role == "dim" for part in _refined(factors(labels, heads.free), cuts)):
         raise Ungatable("the next product does not sum over the head width, so it is no output projection")
     summed = factors(labels, [axis for _, axis in sorted(zip(weight.summed, heads.summed))])
+    if any(is_new(part) and several(part.size) for part in summed):
+        raise Ungatable("the next product sums over pieces that were joined or repeated, as by a loop over heads")
     return tuple(part for part in _refined(summed, cuts) if part.role != "dim")
 
 
@@ -172,7 +173,9 @@ def _check_heads_are_features(attention: AttentionProduct, heads: Sequence[Facto
 
     def counts_heads(part: Factor) -> bool:
         return any(
-            part[:2] == head[:2] and head.stride <= part.stride and part.stride * part.size <= head.stride * head.size
+            part[:2] == head[:2]
+            and divides(head.stride, part.stride)
+            and divides(part.stride * part.size, head.stride * head.size)
             for head in heads
         )
 
@@ -182,11 +185,11 @@ def _check_heads_are_features(attention: AttentionProduct, heads: Sequence[Facto
         for tokens, weight in (both, both[::-1]) if both else ():
             if "depth" in roles(labels, weight.free.values()):
                 decided = True
-                if any(part.size > 1 and counts_heads(part) for part in factors(labels, tokens.free.values())):
+                if any(several(part.size) and overlaps(part, heads) for part in factors(labels, tokens.free.values())):
                     raise Ungatable("the next product sums over positions, so it is no output projection")
     assert attention.labels is not None
     queries = [part for part in factors(attention.labels) if part.role == "query"]
-    if not decided and any(part.size > 1 for part in queries) and all(map(counts_heads, queries)):
+    if not decided and any(several(part.size) for part in queries) and all(map(counts_heads, queries)):
         raise Ungatable("the next product sums over every query axis, so heads cannot be told from positions")
 
 
@@ -200,6 +203,6 @@ def _merged_queries(attention: AttentionProduct) -> bool:
             kept = {out for side in tokens for out in side.free.values()}
             start = tuple(parts if axis in kept else () for axis, parts in enumerate(labels))
             for earlier in history(value, start, lambda *_: True, limit=30).values():
-                if sum(part.role == "query" and part.size > 1 for part in factors(earlier)) > 1:
+                if sum(part.role == "query" and several(part.size) for part in factors(earlier)) > 1:
                     return True
     return False

@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from .._pytrees import Array
-from . import versions
+from . import batching, versions
 from .graph import Path
 from .marker import MARK
 from .places import Place
@@ -99,7 +99,8 @@ class _Evaluator:
         if self.unroll and name == versions.REMAT:
             return inside(bodies[0])(args)
         if not holds:
-            return versions.bind(eqn, args)
+            # What is unrolled is recorded, or cut into stages that see to batching themselves.
+            return (versions if self.unroll else batching).bind(eqn, args)
         with eqn.ctx.manager:
             if name == "scan":
                 return (_unrolled_scan if self.unroll else _scan)(eqn, inside(params["jaxpr"]), args, moment)
@@ -135,7 +136,7 @@ def _scan(
         results = body([*consts, *carry, *scanned[1]], replace(moment, steps=(*moment.steps, scanned[0])))
         return results[: len(carry)], results[len(carry) :]
 
-    steps = jnp.arange(length - 1, -1, -1) if reverse else jnp.arange(length)
+    steps = jnp.arange(length)[::-1] if reverse else jnp.arange(length)
     carry, ys = lax.scan(step, carry, (steps, xs), reverse=reverse, unroll=eqn.params["unroll"])
     return [*carry, *ys]
 

@@ -137,7 +137,8 @@ class FunctionSource:
             example = None
             if references.follows_examples(staged, gap.place) or staged.n_examples == 1:
                 example = picked[:, None].astype(np.int32)
-            position = setting.positions[gap.row] if sized.views[gap.place].clear else NOWHERE
+            has_positions = sized.views[gap.place].clear and not staged.traced.places[gap.place].repeats
+            position = setting.positions[gap.row] if has_positions else NOWHERE
             position = position[picked] if len(position) > 1 else position
             return Site(gap.row, gap.heads, gap.result, example, position)
 
@@ -174,10 +175,10 @@ def _with_counterfactual(
     choices: list[Call] = []
     for row in range(len(staged.traced.layout)):
         branches = [gap for gap in gaps if gap.row == row]
-        if len({gap.place for gap in branches}) > 1:
-            place = staged.traced.places[branches[0].place]
-            if place.repeats:
-                raise unclear(place, "patch it across the branches of a `cond`")
+        if len({gap.place for gap in branches}) > 1 and any(gap.taken is not None for gap in branches):
+            for place in (staged.traced.places[gap.place] for gap in branches):
+                if place.repeats:
+                    raise unclear(place, "patch it across the branches of a `cond`")
             reads = tuple(renamed.get(key, key) for gap in branches for key in (gap.heads, gap.taken))
             choices.append((Stage(references.choose, reads, (("chosen", row),)),))
             reference_of.update({gap.result: ("chosen", row) for gap in branches})

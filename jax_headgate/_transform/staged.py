@@ -17,9 +17,9 @@ from .._pytrees import Array, PyTree
 from .._stages import Call, Key, Site, Stage
 from . import versions
 from .cut import Cut, Gap, cut, straighten
-from .places import HeadView
 from .tracing import Skeleton, TracedFunction, analyse
 from .versions import identity
+from .views import HeadView
 
 NOWHERE = np.zeros((1, 1), np.int32)
 

@@ -11,7 +11,8 @@ from jax.extend.core import ClosedJaxpr
 
 from .._layout import Layout
 from .._pytrees import Array, PyTree
-from .places import Place, locate
+from .locate import locate
+from .places import Place
 
 
 class _Hole(enum.Enum):

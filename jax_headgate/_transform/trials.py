@@ -9,9 +9,9 @@ import numpy as np
 
 from .._pytrees import Array
 from .cut import Gap
-from .places import HeadView
 from .staged import StagedFunction
 from .versions import type_of
+from .views import HeadView
 
 
 def example_axes(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Array]) -> list[int | None]:

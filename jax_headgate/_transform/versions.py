@@ -1,7 +1,7 @@
 """All that depends on the version of JAX, or on how it spells an equation."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -66,7 +66,18 @@ def is_derivative(eqn: JaxprEqn) -> bool:
     return "jvp(" in str(eqn.source_info.name_stack)
 
 
-def call_stack(eqn: JaxprEqn) -> list[tuple[str, int]]:
-    """The files and lines that led to an equation, innermost first."""
+class Line(NamedTuple):
+    file: str
+    number: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+def call_stack(eqn: JaxprEqn) -> list[Line]:
+    """The lines that led to an equation, innermost first."""
     traceback = eqn.source_info.traceback
-    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+    if traceback is None:
+        return []
+    return [Line(frame.file_name, frame.line_num, frame.function_name) for frame in traceback.frames]

@@ -67,19 +67,7 @@ def pallas_kernel(w, x):
     return jax.vmap(jax.vmap(call))(*(y.swapaxes(1, 2) for y in qkv(w, x))).swapaxes(1, 2)
 
 
-def key_by_key(w, x):
-    q, k, v = qkv(w, x)
-
-    def step(carry, kv):
-        weights = jnp.exp(jnp.einsum("bqhd,bkhd->bqhk", q, kv[0]))
-        return (carry[0] + jnp.einsum("bqhk,bkhd->bqhd", weights, kv[1]), carry[1] + weights.sum(-1)), None
-
-    start = jnp.zeros_like(q), jnp.zeros(q.shape[:3])
-    (total, norm), _ = jax.lax.scan(step, start, [jnp.moveaxis(y, 1, 0)[:, :, None] for y in (k, v)])
-    return total / norm[..., None]
-
-
-@pytest.mark.parametrize("hidden", [head_loop, head_map, pallas_kernel, key_by_key])
+@pytest.mark.parametrize("hidden", [head_loop, head_map, pallas_kernel])
 def test_hidden_heads_are_refused_until_marked_and_mix_with_detected_ones(hidden):
     def fn(weights, x, name=marked):
         x = block(weights[0], x) / 4

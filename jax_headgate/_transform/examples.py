@@ -1,0 +1,126 @@
+"""Check that the batch axis of attention counts the function's examples.
+
+Attention within windows has a batch axis too:
+
+    windows = x.reshape(-1, 4, width)       from (2, 8, width), so four windows and two examples
+
+So the axis is followed back to the function's inputs, where it must be one whole axis. Here it would be the first
+axis together with a part of the second. What happens on the way, such as flattening tokens for a product, is no matter.
+"""
+
+from collections.abc import Iterator
+
+from .axes import LAYOUTS, Factor, Labels, backward, carry, factors, roles
+from .graph import Node, Value
+from .pieces import PIECES, whole_axes
+from .sizes import several
+
+
+class ExampleCheck:
+    """Remembers what it has followed, so that each layer need only be followed back to the one before."""
+
+    def __init__(self) -> None:
+        self._sound: set[tuple[Value, Labels, int]] = set()
+
+    def counts_examples(self, value: Value, labels: Labels) -> bool:
+        """`labels` has one factor whose role is `example`, and may have one that is `position`."""
+        [count] = [part.size for part in factors(labels) if part.role == "example"]
+        labels = tuple(tuple(part._replace(stride=1) for part in parts) for parts in labels)
+        pending = [(value, _simplified(labels), count)]
+        seen = set(pending)
+        while pending:
+            value, labels, _ = pending.pop()
+            if _shows_windows(value, labels, count):
+                return False
+            for operand, earlier in _sources(value, labels):
+                state = operand, _simplified(earlier), count
+                if "example" in roles(earlier) and state not in seen and state not in self._sound:
+                    seen.add(state)
+                    pending.append(state)
+        self._sound |= seen
+        return True
+
+
+def _simplified(labels: Labels) -> Labels:
+    """With neighbours of one role joined and other roles forgotten, so that equal labels compare as equal."""
+    simplified = []
+    for parts in labels:
+        joined: list[Factor] = []
+        for part in parts:
+            if not several(part.size):
+                continue
+            role = part.role if part.role in ("example", "position") else ""
+            part = Factor(role, 0, part.stride if role == "example" else 1, part.size)
+            if (
+                joined
+                and joined[-1].role == role
+                and (role != "example" or joined[-1].stride == part.stride * part.size)
+            ):
+                part = part._replace(size=joined.pop().size * part.size)
+            joined.append(part)
+        simplified.append(tuple(joined))
+    return tuple(simplified)
+
+
+def _example_axes(labels: Labels) -> list[int]:
+    return [axis for axis in range(len(labels)) if "example" in roles(labels, [axis])]
+
+
+def _shows_windows(value: Value, labels: Labels, count: int) -> bool:
+    node, axes = value.node, _example_axes(labels)
+    is_split = [part.size for part in factors(labels) if part.role == "example"] != [count]
+    with_positions = "position" in roles(labels, axes)
+    # As in `(1, rows, columns, width)`, where each row attends to itself.
+    after_a_batch_of_one = axes[0] > 0 and set(value.shape[: axes[0]]) == {1} and "position" in roles(labels)
+
+    if node is None or node.name == "conv_general_dilated":
+        return is_split or with_positions or after_a_batch_of_one
+    if node.name == "gather":
+        # Tokens are often flattened to be looked up or sorted, so that alone shows nothing.
+        return is_split or after_a_batch_of_one
+    if node.name in PIECES and not set(axes) <= set(whole_axes(node, 0, value).values()):
+        joins_pieces = node.name in ("concatenate", "stack") and any(map(_is_cut_from_sequences, node.inputs))
+        return is_split or with_positions or joins_pieces
+    return False
+
+
+def _is_cut_from_sequences(value: Value) -> bool:
+    """Whether a value is a slice along an axis other than the first."""
+    while value.node is not None and value.node.name in LAYOUTS:
+        value = value.node.inputs[0]
+    if value.node is None or value.node.name not in ("dynamic_slice", "slice", "split"):
+        return False
+    return value.shape[1:] != value.node.inputs[0].shape[1:]
+
+
+def _sources(value: Value, labels: Labels) -> Iterator[tuple[Value, Labels]]:
+    """The operands from which a value has its examples, with their labels."""
+    node = value.node
+    if node is None:
+        return
+    for i, operand in enumerate(node.inputs):
+        if not operand.shape:
+            continue
+        links = _links(node, i, value)
+        earlier = backward(node, i, labels) if links is None else carry(labels, links, operand.shape)
+        # Copies of an example, as `repeat` makes, are examples too.
+        is_copied = node.name in ("broadcast_in_dim", "tile") and _sizes(earlier) != _sizes(labels)
+        if not is_copied:
+            yield operand, earlier
+
+
+def _sizes(labels: Labels) -> list[int]:
+    return [part.size for part in factors(labels) if part.role == "example"]
+
+
+def _links(node: Node, operand: int, result: Value) -> dict[int, int] | None:
+    """From a result's axes to an operand's, where `backward` does not follow them or follows them too far."""
+    if node.name == "conv_general_dilated":
+        numbers = node.params["dimension_numbers"]
+        return {numbers.out_spec[0]: numbers.lhs_spec[0]} if operand == 0 else {}
+    if node.name not in PIECES:
+        return None
+    data = PIECES[node.name]
+    if node.name != "gather" and data is not None and operand not in data:
+        return {}
+    return {after: before for before, after in whole_axes(node, operand, result).items()}

@@ -1,0 +1,136 @@
+"""Find every place of a jaxpr, or say why its attention cannot be gated."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+from jax.extend.core import ClosedJaxpr
+
+from .._layout import Layout
+from .attention import AttentionProduct, find_attention
+from .examples import ExampleCheck
+from .flow import Ungatable, head_holders
+from .graph import Node, Value, ancestors, flatten
+from .linear import find_linear_attention
+from .marker import MARK
+from .marks import is_marked, marked
+from .opaque import could_hide_attention
+from .places import Found, Place, number
+from .projection import Projected, follow
+from .views import detected_view
+
+HOW_TO_MARK = (
+    "Name the heads yourself with `x = jax_headgate.mark(x, n_heads)`, where `x` is the "
+    "(..., positions, width) input of the output projection."
+)
+
+
+def locate(closed: ClosedJaxpr) -> tuple[tuple[Place, ...], Layout]:
+    """Every place of a jaxpr. Raises unless all the attention in it can be gated."""
+    nodes, results = flatten(closed)
+    marks = [node for node in nodes if node.name == MARK]
+    candidates = _candidates(nodes)
+    certain = {attention.node for attention in candidates if attention.certain}
+    for node in sorted([*marks, *certain], key=lambda node: node.order):
+        if node.is_derivative:
+            raise ValueError(
+                f"the attention at {node.where} is differentiated inside the function, where its backward "
+                "pass cannot be gated to match. Write `grad(gated(fn))` instead of `gated(grad(fn))`."
+            )
+
+    detected, projections = _detected(nodes, candidates, certain)
+    everything = _without_initialisation([*detected, *marked(marks, projections)], nodes, results)
+    opaque = [
+        f"the call of {kind} at {node.where}"
+        for node in nodes
+        if (kind := could_hide_attention(node)) and node not in certain and not is_marked(node, certain)
+    ]
+    if not everything:
+        products = [node for node in nodes if node.name == "dot_general"]
+        last = f" (its last matrix product is at {products[-1].where})" if products else ""
+        hidden = f" It cannot see into {opaque[0]}." if opaque else ""
+        raise ValueError(f"found no attention in the function{last}.{hidden} {HOW_TO_MARK}")
+    for call in dict.fromkeys(opaque):
+        _warn(f"cannot see into {call}. If it holds attention, that")
+    return number(sorted(everything, key=lambda each: each.node.order))
+
+
+def _warn(beginning: str) -> None:
+    warnings.warn(f"{beginning} has no gates, and the layers are numbered without it.", stacklevel=2)
+
+
+def _candidates(nodes: Sequence[Node]) -> list[AttentionProduct]:
+    found = list(find_attention(nodes))
+    certain = {attention.node for attention in found if attention.certain}
+    linear = {each.node: each for each in find_linear_attention([node for node in nodes if node not in certain])}
+    found = [attention for attention in found if attention.node not in linear]
+    return sorted([*found, *linear.values()], key=lambda attention: attention.node.order)
+
+
+def _detected(
+    nodes: Sequence[Node], candidates: Sequence[AttentionProduct], certain: Collection[Node]
+) -> tuple[list[Found], set[Node]]:
+    """The heads of the attention that has no mark, and their projections."""
+    holders = cache(lambda: head_holders(nodes, {each.node for each in candidates if each.certain or each.likely}))
+    check = ExampleCheck()
+    found: dict[Value, Found] = {}
+    projections: dict[Node, Value] = {}
+    products: dict[Value, int] = {}
+    for attention in candidates:
+        projected = _followed(attention, holders, certain)
+        if projected is None:
+            continue
+        node, value = attention.node, projected.value
+        new = Found(node, value, detected_view(projected, check), projected.weights, crosses=attention.crosses)
+        # Blocks of keys or queries, and the branches of a `cond` or `where`, each compute some of the same heads.
+        if value in found:
+            view = found[value].view.shared_with(new.view)
+            if view is None:
+                raise _refusal(node, "it meets other attention whose heads are laid out differently")
+            if any(operand.upstream & products[value] for operand in node.inputs):
+                raise _refusal(node, "it reads other attention, with which it then shares a projection")
+            new = replace(found[value], view=view)
+        found[value] = new
+        products[value] = products.get(value, 0) | node.bit
+        if any(projections.setdefault(projection, value) is not value for projection in projected.projections):
+            raise _refusal(node, "it shares a projection with other attention")
+    return list(found.values()), set(projections)
+
+
+def _followed(
+    attention: AttentionProduct, holders: Callable[[], Collection[Value]], certain: Collection[Node]
+) -> Projected | None:
+    """`None` for what is marked, or turns out to be no attention."""
+    try:
+        projected = follow(attention, holders)
+    except Ungatable as reason:
+        if (attention.certain or attention.likely) and not is_marked(attention.node, certain):
+            if attention.certain:
+                raise _refusal(attention.node, str(reason)) from None
+            _warn(
+                f"the recurrence at {attention.node.where} looks like linear attention with one head, but {reason}. It"
+            )
+        return None
+    return projected if attention.certain or attention.likely or projected.heads else None
+
+
+def _refusal(node: Node, reason: str) -> ValueError:
+    return ValueError(f"found attention at {node.where} but cannot gate it: {reason}. {HOW_TO_MARK}")
+
+
+def _without_initialisation(everything: list[Found], nodes: Sequence[Node], results: Sequence[Value]) -> list[Found]:
+    """Flax makes an empty cache by running a model with new random weights, and keeps nothing that those computed.
+
+    Other attention that no result depends on, such as the layers after the one that a probe reads, keeps its row.
+    """
+    if not any(node.name == "random_bits" for node in nodes):
+        return everything
+    needed = ancestors(results)
+
+    def is_drawn(weight: Value) -> bool:
+        past = ancestors([weight])
+        is_stored = any(value.node is None and len(value.shape) > 1 for value in past)
+        return not is_stored and any(value.node and value.node.name == "random_bits" for value in past)
+
+    return [found for found in everything if found.value in needed or not all(map(is_drawn, found.weights))]

@@ -1,0 +1,64 @@
+"""Operations that cut an array into pieces or join pieces, and the axes that they leave whole."""
+
+from .graph import Node, Value
+
+PIECES: dict[str, tuple[int, ...] | None] = {
+    **dict.fromkeys(("dynamic_slice", "gather", "pad", "rev", "slice", "split", "stacked", "unstack"), (0,)),
+    **dict.fromkeys(("scatter", "scatter-add"), (0, 2)),
+    "dynamic_update_slice": (0, 1),
+    "concatenate": None,
+    "stack": None,
+}
+"""For each, the operands that are data and not indices; `None` if all are."""
+
+
+def whole_axes(node: Node, operand: int, result: Value) -> dict[int, int]:
+    """From the axes of an operand that arrive complete and in order, to those of the result."""
+    shape, params = node.inputs[operand].shape, node.params
+    before, after = list(range(len(shape))), list(range(len(result.shape)))
+    if node.name == "gather":
+        links = _gathered(node, operand)
+    elif node.name in ("scatter", "scatter-add") and operand == 2:
+        numbers = params["dimension_numbers"]
+        windows = [
+            axis for axis in after if axis not in (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+        ]
+        others = [axis for axis in before if axis not in numbers.update_window_dims]
+        links = dict(zip(numbers.update_window_dims, windows))
+        links |= {
+            others[i]: axis for i, axis in zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims)
+        }
+    else:
+        if node.name in ("stack", "stacked"):
+            del after[params["axis"] if node.name == "stack" else 0]
+        elif node.name == "unstack":
+            del before[params["axis"]]
+        links = dict(zip(before, after))
+        if node.name == "rev":
+            links = {a: b for a, b in links.items() if a not in params["dimensions"]}
+        elif node.name == "pad":
+            links = {a: b for a, b in links.items() if all(amount == 0 for amount in params["padding_config"][a])}
+    return {int(a): int(b) for a, b in links.items() if shape[a] == result.shape[b]}
+
+
+def _gathered(node: Node, operand: int) -> dict[int, int]:
+    numbers = node.params["dimension_numbers"]
+    of_indices = [axis for axis in range(len(node.outputs[0].shape)) if axis not in numbers.offset_dims]
+    if operand == 1:
+        return dict(enumerate(of_indices))
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    links = dict(zip((axis for axis in range(len(node.inputs[0].shape)) if axis not in gone), numbers.offset_dims))
+    batching = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims)
+    return links | {axis: of_indices[i] for axis, i in batching}
+
+
+def keeps_order(node: Node, result: Value) -> bool:
+    """Whether what a node takes from its operand starts at the beginning, and goes on in steps of one."""
+    params = node.params
+    if node.name == "slice":
+        return all(start == 0 for start in params["start_indices"]) and set(params["strides"] or [1]) == {1}
+    if node.name == "pad":
+        return all(low == 0 and gaps == 0 for low, _, gaps in params["padding_config"])
+    if node.name in ("split", "unstack"):
+        return result is node.outputs[0]
+    return node.name not in ("dynamic_slice", "gather", "rev")
