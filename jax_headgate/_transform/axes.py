@@ -26,6 +26,8 @@ _PLACEMENTS = {"device_put", "layout_constraint", "optimization_barrier", "resha
 COPIES = _PLACEMENTS | {"convert_element_type", "copy", "name", "reduce_precision", "stop_gradient"}
 LAYOUTS = COPIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 _RESIZES = {"concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slice", "split", "tile"}
+_WIDTHS = {"depth", "dim"}
+_MOST_VALUES = 200
 
 
 def label(shape: Sequence[int], roles: Sequence[str]) -> Labels:
@@ -201,7 +203,7 @@ def _regroup(labels: Labels, shape: Sequence[int]) -> Labels:
 
 
 def history(
-    value: Value, labels: Labels, onward: Callable[[Value, Labels], bool], limit: int = 200
+    value: Value, labels: Labels, onward: Callable[[Value, Labels], bool], limit: int = _MOST_VALUES
 ) -> dict[Value, Labels]:
     """The values before this one, nearest first, for as long as `onward` wants a value's operands.
 
@@ -224,9 +226,21 @@ def token_factors(value: Value, labels: Labels) -> list[Factor]:
     A projection takes tokens from one side. Heads come from the other, the weights, together with their width.
     """
     tokens = []
-    for earlier, known in history(value, labels, lambda value, _: not (value.node and value.node.bit)).items():
-        both = sides(earlier.node) if earlier.node and earlier.node.name == "dot_general" else None
-        for side in both or ():
-            if not roles(known, side.free.values()) & {"depth", "dim"}:
-                tokens += factors(known, side.free.values())
+    pending, seen = [(value, labels)], {value}
+    for value, labels in pending:
+        node = value.node
+        if node is None or len(pending) > _MOST_VALUES:
+            continue
+        if node.bit:
+            both = sides(node) if node.name == "dot_general" else None
+            free = [side.free.values() for side in both or ()]
+            tokens += [part for axes in free if not roles(labels, axes) & _WIDTHS for part in factors(labels, axes)]
+            continue
+        for operand, earlier in enumerate(node.inputs):
+            known = backward(node, operand, labels)
+            # Heads without their width would pass for tokens. Cutting up a fused projection loses both at once.
+            loses_width = roles(labels) & _WIDTHS and not roles(known) & _WIDTHS and node.name not in _RESIZES
+            if earlier not in seen and any(roles(known)) and not loses_width:
+                seen.add(earlier)
+                pending.append((earlier, known))
     return tokens

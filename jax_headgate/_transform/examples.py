@@ -71,17 +71,24 @@ def _shows_windows(value: Value, labels: Labels, count: int) -> bool:
     is_split = [part.size for part in factors(labels) if part.role == "example"] != [count]
     with_positions = "position" in roles(labels, axes)
     # As in `(1, rows, columns, width)`, where each row attends to itself.
-    after_a_batch_of_one = axes[0] > 0 and set(value.shape[: axes[0]]) == {1} and "position" in roles(labels)
+    after_a_batch_of_one = axes[0] > 0 and set(value.shape[: axes[0]]) == {1}
 
     if node is None or node.name == "conv_general_dilated":
         return is_split or with_positions or after_a_batch_of_one
+    if node.name == "cumsum":
+        return node.params["axis"] in axes and not with_positions and bool(value.upstream)
+    if node.name not in PIECES or set(axes) <= set(whole_axes(node, 0, value).values()):
+        return False
+
+    # The array is cut or joined along the axis. Examples do not read their neighbours, as tokens do.
+    source = node.inputs[0]
     if node.name == "gather":
         # Tokens are often flattened to be looked up or sorted, so that alone shows nothing.
-        return is_split or after_a_batch_of_one
-    if node.name in PIECES and not set(axes) <= set(whole_axes(node, 0, value).values()):
-        joins_pieces = node.name in ("concatenate", "stack") and any(map(_is_cut_from_sequences, node.inputs))
-        return is_split or with_positions or joins_pieces
-    return False
+        takes_neighbours = bool(source.upstream) and len(value.shape) > len(source.shape) and not with_positions
+        return is_split or after_a_batch_of_one or takes_neighbours
+    if node.name in ("concatenate", "stack"):
+        return is_split or with_positions or any(map(_is_cut_from_sequences, node.inputs))
+    return is_split or with_positions or (bool(source.upstream) and node.name in ("pad", "slice"))
 
 
 def _is_cut_from_sequences(value: Value) -> bool:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .attention import AttentionProduct
-from .axes import LAYOUTS, Factor, Labels, factors, forward, overlaps, token_factors
+from .axes import LAYOUTS, Factor, Labels, factors, forward, history, overlaps, token_factors
 from .graph import Node, Value, downstream
 from .pieces import PIECES, keeps_order, whole_axes
 from .sizes import several
@@ -93,34 +93,26 @@ def spread(attention: AttentionProduct, holders: Collection[Value] | None = None
 
 
 def head_holders(nodes: Sequence[Node], products: Collection[Node]) -> set[Value]:
-    """The values that may be added to head outputs: those of any of the `products`, and plain fillers such as zeros."""
+    """The values that may be added to head outputs: those of any of the `products`, and zeros."""
     holders: set[Value] = set()
     for node in nodes:
-        holders.update(value for value in node.inputs if value.node is None and _is_filler(value))
-        if node in products or any(
-            value in holders and _may_hold(node, i, holders) for i, value in enumerate(node.inputs)
-        ):
+        holders.update(value for value in node.inputs if value.constant is not None and not np.any(value.constant))
+        holding = [i for i, value in enumerate(node.inputs) if value in holders]
+        if node in products or any(_hands_on(node, i, holders) for i in holding):
             holders.update(node.outputs)
     return holders
 
 
-def _may_hold(node: Node, operand: int, holders: Collection[Value]) -> bool:
+def _hands_on(node: Node, operand: int, holders: Collection[Value]) -> bool:
+    is_zero = not node.inputs[operand].upstream
     if node.name == "reduce_sum":
-        return bool(node.inputs[0].upstream)
-    # A number that scales, bounds or pads something else does not make that a filler.
-    value = node.inputs[operand]
-    if not value.upstream and len(node.inputs) > 1:
-        others = [other for i, other in enumerate(node.inputs) if _passes(node, i, holders)]
-        if not all(other in holders for other in others):
+        return not is_zero
+    if is_zero and node.name not in ("div", "mul"):
+        # Zeros that mask or pad the residual stream do not make that head outputs.
+        data = [value for i, value in enumerate(node.inputs) if _passes(node, i, holders)]
+        if not all(value in holders for value in data):
             return False
     return _passes(node, operand, holders)
-
-
-def _is_filler(value: Value) -> bool:
-    """Whether a value is one number, or zeros."""
-    if value.constant is None:
-        return False
-    return not value.shape or not np.asarray(value.constant).any()
 
 
 def _passes_directly(node: Node, operand: int) -> bool:
@@ -135,7 +127,7 @@ def _passes_directly(node: Node, operand: int) -> bool:
 def _passes(node: Node, operand: int, holders: Collection[Value]) -> bool:
     """Likewise, with detours."""
     if node.name in _SUMS:
-        return all(value in holders for value in node.inputs)
+        return all(value in holders or not value.shape for value in node.inputs)
     if node.name == "scatter-add":
         return operand != 1 and node.inputs[0] in holders and node.inputs[2] in holders
     if node.name in ("clamp", "max", "min"):
@@ -201,10 +193,24 @@ def _moved(node: Node, operand: int, labels: Labels, result: Value, attention: A
 
     roles = {part.role for part in cut}
     role = roles.pop() if len(roles) == 1 and len(sizes) == 1 else "token"
+    explained = bool(tokens) or (node.name == "stacked" and _scans_over_tokens(node, attention))
     moved: dict[int, tuple[Factor, ...]] = {after: labels[before] for before, after in whole.items()}
     for axis, size in sizes.items():
-        moved[axis] = (Factor(role, _OF_TOKENS if tokens else _UNEXPLAINED, 1, size),)
+        moved[axis] = (Factor(role, _OF_TOKENS if explained else _UNEXPLAINED, 1, size),)
     return tuple(moved[axis] for axis in range(len(result.shape)))
+
+
+def _scans_over_tokens(stacked: Node, attention: AttentionProduct) -> bool:
+    """Whether a scan takes its queries from an axis that counts tokens."""
+    if attention.queries is None:
+        return False
+    for value, labels in history(*attention.queries, lambda value, _: not (value.node and value.node.bit)).items():
+        if value.node is not None and value.node.name == "step" and value.node.eqn is stacked.eqn:
+            [scanned] = value.node.inputs
+            loop = Factor("loop", 0, 1, scanned.shape[0])
+            if overlaps(loop, token_factors(scanned, ((loop,), *labels))):
+                return True
+    return False
 
 
 def _counts_tokens(part: Factor, attention: AttentionProduct) -> bool:
