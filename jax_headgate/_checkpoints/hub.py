@@ -44,7 +44,8 @@ class Repository:
         try:
             yield
         except Exception as error:
-            if not type(error).__module__.startswith(("huggingface_hub", "http")):
+            # Before 1.0, the client makes its calls with `requests`.
+            if not type(error).__module__.startswith(("huggingface_hub", "http", "requests")):
                 raise
             raise self._explained(error) from error
 

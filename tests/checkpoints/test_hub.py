@@ -9,10 +9,11 @@ import huggingface_hub
 import numpy as np
 import pytest
 import tiny
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 from safetensors.numpy import load_file, save
 
 import jax_headgate as hg
+from jax_headgate._checkpoints.hub import Repository
 
 COMMIT = "a" * 40
 
@@ -23,7 +24,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
         name = path.rpartition("/")[2]
-        if self.server.refusal:
+        if self.server.hangs_up:
+            self.close_connection = True
+        elif self.server.refusal:
             self.reply(*self.server.refusal)
         elif "/tree/" in path:
             entries = [
@@ -55,10 +58,12 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.refusal = {}, None
+        server.files, server.refusal, server.hangs_up = {}, None, False
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # Before 1.0, this module has a copy of its own.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(hf_api.api, "endpoint", address)
@@ -83,6 +88,17 @@ def test_a_refusal_is_named(hub, status, headers, message):
     hub.refusal = status, headers
     with pytest.raises(OSError, match=message):
         hg.load_model("own/model", revision="step7")
+
+
+def test_a_lost_connection_is_named(hub, monkeypatch):
+    hub.files = {"config.json": b"{}"}
+    repository = Repository("own/model", None, ["config.json"])
+    hub.hangs_up = True
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client waits between its attempts.
+    # Without the list of files that recent clients keep, it has to ask.
+    monkeypatch.setattr("jax_headgate._checkpoints.hub.hasattr", lambda *_: False, raising=False)
+    with pytest.raises(ConnectionError, match="no network connection to the hub"):
+        repository.has("model.safetensors")
 
 
 def test_one_file_is_preferred_to_shards_whatever_is_cached(hub, tmp_path):
