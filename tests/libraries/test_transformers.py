@@ -1,0 +1,85 @@
+"""The Flax models of `transformers` 4, with their published weights."""
+
+import jax
+import numpy as np
+import pytest
+from libraries.oracle import by_path, check, check_sweep, load
+from transform.toys import normal
+
+import jax_headgate as hg
+
+transformers = load("transformers")
+
+
+def pretrained(kind, name):
+    """From the safetensors file, which needs neither PyTorch nor a Flax checkpoint."""
+    folder = load("huggingface_hub").snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])
+    return kind.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    model = pretrained(transformers.FlaxGPT2LMHeadModel, "distilbert/distilgpt2")
+    return model, by_path([f"transformer/h/{i}/attn/c_proj/kernel" for i in range(6)], axis=1)
+
+
+# "When Mary and John went to the store" and "The capital of France is the city of".
+TOKENS = np.array([[2215, 5335, 290, 1757, 1816, 284, 262, 3650], [464, 3139, 286, 4881, 318, 262, 1748, 286]])
+
+
+def test_gpt2_sweep(gpt2):
+    model, scale = gpt2
+
+    def metric(params):
+        return jax.nn.log_softmax(model(TOKENS, params=params).logits[:, -1])[:, 11]
+
+    check(metric, model.params, scale, (6, 12))
+    check_sweep(metric, model.params, scale, [(0, 0), (2, 7), (5, 11)])
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"num_beams": 2}], ids=["greedy", "sampled", "beams"])
+def test_gpt2_generate(gpt2, options):
+    model, scale = gpt2
+
+    def generate(params):
+        return model.generate(TOKENS, params=params, max_new_tokens=6, pad_token_id=50256, **options).sequences
+
+    check(generate, model.params, scale, (6, 12), tolerance=0)
+
+
+def test_vit():
+    model = pretrained(transformers.FlaxViTForImageClassification, "google/vit-base-patch16-224")
+    scale = by_path([f"vit/encoder/layer/{i}/attention/output/dense/kernel" for i in range(12)])
+    images = normal(0, 2, 3, 224, 224)
+
+    def logits(params):
+        return model(images, params=params).logits
+
+    check(logits, model.params, scale, (12, 12))
+    assert jax.eval_shape(lambda: hg.record_heads(logits, model.params))[0].shape == (2, 197, 12, 64)
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    model = pretrained(transformers.FlaxWhisperForConditionalGeneration, "openai/whisper-tiny")
+    names = [f"encoder/layers/{i}/self_attn" for i in range(4)]
+    names += [f"decoder/layers/{i}/{kind}_attn" for i in range(4) for kind in ("self", "encoder")]
+    return model, by_path([f"model/{name}/out_proj/kernel" for name in names])
+
+
+SOUND = normal(0, 1, 80, 3000) / 2
+
+
+def test_whisper(whisper):
+    model, scale = whisper
+    tokens = np.array([[50258, 50259, 50359, 50363]])
+    check(lambda params: model(SOUND, tokens, params=params).logits, model.params, scale, (12, 6), tolerance=1e-3)
+
+
+def test_whisper_generate(whisper):
+    model, scale = whisper
+
+    def generate(params):
+        return model.generate(SOUND, params=params, max_length=10).sequences
+
+    check(generate, model.params, scale, (12, 6), tolerance=0)
