@@ -27,8 +27,8 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     if not _lacks_a_rule(eqn):
         try:
             return versions.bind(eqn, args)
-        except NotImplementedError:
-            # A rule may cover only some axes. Any other cause comes up again when the equation is run alone.
+        except Exception:
+            # A rule may cover only some axes or shardings. Any other cause comes up again in the loop.
             if not any(isinstance(arg, jax.core.Tracer) for arg in args):
                 raise
     types = tuple(var.aval for var in eqn.outvars)

@@ -98,6 +98,9 @@ class _Evaluator:
             return inside(bodies[0])(args)
         if self.unroll and name == versions.REMAT:
             return inside(bodies[0])(args)
+        if self.unroll and _pins_to_one_device(eqn):
+            with eqn.ctx.manager:
+                return [_as_typed(x, var) for x, var in zip(args, eqn.outvars)]
         if not holds:
             # What is unrolled is recorded, or cut into stages that see to batching themselves.
             return (versions if self.unroll else batching).bind(eqn, args)
@@ -119,6 +122,24 @@ class _Evaluator:
             prevent_cse = params["prevent_cse"]
             prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
             return jax.checkpoint(inside(bodies[0]), prevent_cse=prevent_cse, policy=params["policy"])(args)
+
+
+def _pins_to_one_device(eqn: JaxprEqn) -> bool:
+    """Such a placement shards nothing, and would keep a sweep from using any other device."""
+    if eqn.primitive.name == "sharding_constraint":
+        targets = [eqn.params["sharding"]]
+    elif eqn.primitive.name == "device_put":
+        targets = eqn.params["devices"]
+    else:
+        return False
+    memories = {versions.type_of(var).memory_space for var in (*eqn.invars, *eqn.outvars)}
+    return len(memories) == 1 and all(isinstance(each, jax.NamedSharding) and each.mesh.size == 1 for each in targets)
+
+
+def _as_typed(x: jax.Array, var: Var) -> jax.Array:
+    """Under explicit sharding, even a mesh of one device is part of an array's type."""
+    sharding = versions.type_of(var).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
 
 
 def _operands(eqn: JaxprEqn, args: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:

@@ -215,7 +215,9 @@ def split_fused(w, x):
 
 
 def split_flat(w, x):
-    return [(x.reshape(-1, WIDTH) @ w[name].reshape(WIDTH, -1)).reshape(*x.shape[:2], *w["q"].shape[1:]) for name in "qkv"]
+    return [
+        (x.reshape(-1, WIDTH) @ w[name].reshape(WIDTH, -1)).reshape(*x.shape[:2], *w["q"].shape[1:]) for name in "qkv"
+    ]
 
 
 def project(w, heads, rng):
