@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .graph import Node, Value
+from .pieces import whole_axes
 from .sizes import divides, several
 
 
@@ -237,10 +238,20 @@ def token_factors(value: Value, labels: Labels) -> list[Factor]:
             tokens += [part for axes in free if not roles(labels, axes) & _WIDTHS for part in factors(labels, axes)]
             continue
         for operand, earlier in enumerate(node.inputs):
-            known = backward(node, operand, labels)
+            known = _before_gather(node, operand, labels) if node.name == "gather" else backward(node, operand, labels)
             # Heads without their width would pass for tokens. Cutting up a fused projection loses both at once.
             loses_width = roles(labels) & _WIDTHS and not roles(known) & _WIDTHS and node.name not in _RESIZES
             if earlier not in seen and any(roles(known)) and not loses_width:
                 seen.add(earlier)
                 pending.append((earlier, known))
     return tokens
+
+
+def _before_gather(node: Node, operand: int, labels: Labels) -> Labels:
+    """Like `backward`. Indexing along one axis, as for a block of queries, keeps that axis's role."""
+    shape = node.inputs[operand].shape
+    links = {} if operand else {after: before for before, after in whole_axes(node, 0, node.outputs[0]).items()}
+    if links and len(links) == len(shape) - 1 == len(labels) - 1:
+        [indexed], [picked] = set(range(len(shape))) - set(links.values()), set(range(len(labels))) - set(links)
+        links[picked] = indexed
+    return carry(labels, links, shape)

@@ -61,4 +61,6 @@ def keeps_order(node: Node, result: Value) -> bool:
         return all(low == 0 and gaps == 0 for low, _, gaps in params["padding_config"])
     if node.name in ("split", "unstack"):
         return result is node.outputs[0]
-    return node.name not in ("dynamic_slice", "gather", "rev")
+    if node.name == "dynamic_slice":
+        return all(start.constant is not None and start.constant == 0 for start in node.inputs[1:])
+    return node.name not in ("gather", "rev")

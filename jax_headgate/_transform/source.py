@@ -80,9 +80,7 @@ class FunctionSource:
     def chains(self, request: ChainRequest) -> Sequence[Chain]:
         staged = self.setting.staged
         if request.by_position:
-            for place, view in zip(staged.traced.places, staged.views(staged.first_size)):
-                if place.repeats or not view.clear:
-                    raise unclear(place, "gate by position")
+            self._check_positions()
         if not staged.split_arrays:
             return [self._chain(np.arange(staged.n_examples), staged.n_examples, request)]
         wanted = np.array(request.examples, int)
@@ -97,10 +95,17 @@ class FunctionSource:
         )
 
     def position_tokens(self) -> None:
-        return None
+        # If no layer knows its positions there is only one, and a sweep of it makes no request `by_position`.
+        self._check_positions()
 
     def doubts(self, baseline: np.ndarray) -> list[str]:
         return []
+
+    def _check_positions(self) -> None:
+        staged = self.setting.staged
+        for place, view in zip(staged.traced.places, staged.views(staged.first_size)):
+            if place.repeats or not view.clear:
+                raise unclear(place, "gate by position")
 
     def _batch_size(self, request: ChainRequest) -> int:
         """One size for all batches, so that they share their programs; as even as fits."""

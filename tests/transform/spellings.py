@@ -39,7 +39,7 @@ def whole(q, k, v, rng):
 def heads_in_the_batch(q, k, v, rng):
     flat = [x.swapaxes(1, 2).reshape(-1, x.shape[1], x.shape[3]) for x in (q, k, v)]
     heads = product("nqk,nkd->nqd", jax.nn.softmax(product("nqd,nkd->nqk", *flat[:2], rng)), flat[2], rng)
-    return heads.reshape(len(q), -1, *heads.shape[1:]).swapaxes(1, 2)
+    return heads.reshape(q.shape[0], -1, *heads.shape[1:]).swapaxes(1, 2)
 
 
 def update(q, rng, state, k, v):
@@ -174,7 +174,7 @@ def padded_before(attend, q, k, v):
 
 def shuffled(attend, q, k, v):
     order = np.roll(np.arange(q.shape[1]), 1)
-    return attend(q, k, v)[:, order][:, np.argsort(order)]
+    return attend(q[:, order], k, v)[:, np.argsort(order)]
 
 
 def by_example(attend, q, k, v):

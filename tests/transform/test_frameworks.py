@@ -216,3 +216,10 @@ def test_source_is_the_users_line_not_the_frameworks():
     assert file == __file__
     with open(file) as text:
         assert "MultiHeadDotProductAttention" in text.readlines()[int(line) - 1]
+
+
+def test_a_refusal_shows_the_librarys_line_and_the_users():
+    nn = load("flax.linen")
+    x = normal(0, 2, 5, 3, 2)
+    with pytest.raises(ValueError, match=r"linen.attention\.py:\d+ \(called from .*test_frameworks\.py:\d+\)"):
+        find_heads(lambda x: nn.dot_product_attention(x, x, x), x)
