@@ -1,5 +1,8 @@
 """The Flax models of `transformers` 4, with their published weights."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -47,15 +50,17 @@ def test_gpt2_generate(gpt2, options):
     check(generate, model.params, scale, (6, 12), tolerance=0)
 
 
+SCALE_VIT = by_path([f"vit/encoder/layer/{i}/attention/output/dense/kernel" for i in range(12)])
+
+
 def test_vit():
     model = pretrained(transformers.FlaxViTForImageClassification, "google/vit-base-patch16-224")
-    scale = by_path([f"vit/encoder/layer/{i}/attention/output/dense/kernel" for i in range(12)])
     images = normal(0, 2, 3, 224, 224)
 
     def logits(params):
         return model(images, params=params).logits
 
-    check(logits, model.params, scale, (12, 12))
+    check(logits, model.params, SCALE_VIT, (12, 12))
     assert jax.eval_shape(lambda: hg.record_heads(logits, model.params))[0].shape == (2, 197, 12, 64)
 
 
@@ -83,3 +88,15 @@ def test_whisper_generate(whisper):
         return model.generate(SOUND, params=params, max_length=10).sequences
 
     check(generate, model.params, scale, (12, 6), tolerance=0)
+
+
+def test_the_documented_sweep_of_vit():
+    page = (Path(__file__).parents[2] / "docs/any-model.md").read_text("utf-8")
+    [code], names = re.findall(r"(?ms)^```py\n(.*?)^```", page), {}
+    exec(code, names)
+    vit, effect, metric = names["vit"], names["scores"].effect, jax.jit(names["log_probability"])
+    assert "uniform" in vit.config.id2label[names["label"]]
+    gates = np.where(effect == effect.min(), 0, 1).astype(np.float32)
+    change = metric(SCALE_VIT(vit.params, gates), names["pixels"]) - metric(vit.params, names["pixels"])
+    assert change[0] < -0.01
+    np.testing.assert_allclose(effect.min(), change[0], atol=1e-3)
