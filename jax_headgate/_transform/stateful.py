@@ -25,10 +25,11 @@ def with_updates(transformed: Transformed, fn: Callable[..., PyTree], args: PyTr
     def pure(arguments: PyTree) -> PyTree:
         args, kwargs = nnx.from_tree(arguments, ctxtag=_TAG, is_inner=True)
         modules = _modules((args, kwargs))
-        before = nnx.split(modules)
+        # Flattened now, since the state that `split` returns holds the very variables that `fn` changes.
+        before = jax.tree.flatten(nnx.split(modules))
         result = fn(*args, **kwargs)
         # A module that is only read must be left alone: it may belong to an outer trace, as if `grad` closes over it.
-        unchanged = _are_identical(before, nnx.split(modules))
+        unchanged = _are_identical(before, jax.tree.flatten(nnx.split(modules)))
         return nnx.to_tree(([] if unchanged else modules, result), ctxtag=_TAG)
 
     with nnx.update_context(_TAG):
@@ -50,9 +51,9 @@ def without_updates(transformed: Transformed, fn: Callable[..., PyTree], args: P
     return transformed(pure, (nnx.to_tree((args, kwargs)),), {})
 
 
-def _are_identical(a: PyTree, b: PyTree) -> bool:
-    structures = {jax.tree.structure(a), jax.tree.structure(b)}
-    return len(structures) == 1 and all(x is y for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b)))
+def _are_identical(a: tuple[list[Any], Any], b: tuple[list[Any], Any]) -> bool:
+    """Of two flattened pytrees."""
+    return a[1] == b[1] and all(x is y for x, y in zip(a[0], b[0]))
 
 
 def _with_its_module(fn: Callable[..., PyTree], args: PyTree) -> tuple[Callable[..., PyTree], PyTree]:

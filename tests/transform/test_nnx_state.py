@@ -21,7 +21,8 @@ def decoder(gates=None):
 
         def __call__(self, x):
             y = self.attention(x)
-            self.last = nnx.Intermediate(y)
+            if not hasattr(self, "first"):  # Later calls change only values, and not which variables there are.
+                self.first = nnx.Intermediate(y)
             return self.norm(y)
 
     module = Decoder(nnx.Rngs(0))
