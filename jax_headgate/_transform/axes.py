@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .graph import Node, Value
+from .pieces import whole_axes
+from .sizes import divides, several
 
 
 class Factor(NamedTuple):
@@ -25,6 +27,8 @@ _PLACEMENTS = {"device_put", "layout_constraint", "optimization_barrier", "resha
 COPIES = _PLACEMENTS | {"convert_element_type", "copy", "name", "reduce_precision", "stop_gradient"}
 LAYOUTS = COPIES | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 _RESIZES = {"concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slice", "split", "tile"}
+_WIDTHS = {"depth", "dim"}
+_MOST_VALUES = 200
 
 
 def label(shape: Sequence[int], roles: Sequence[str]) -> Labels:
@@ -37,6 +41,16 @@ def factors(labels: Labels, axes: Iterable[int] | None = None) -> list[Factor]:
 
 def roles(labels: Labels, axes: Iterable[int] | None = None) -> set[str]:
     return {factor.role for factor in factors(labels, axes)}
+
+
+def overlaps(part: Factor, others: Iterable[Factor]) -> bool:
+    """Whether a factor has some of its labelled axis in common with any of the others."""
+    return any(
+        (part.role, part.axis) == (other.role, other.axis)
+        and not divides(part.stride * part.size, other.stride)
+        and not divides(other.stride * other.size, part.stride)
+        for other in others
+    )
 
 
 @dataclass(frozen=True)
@@ -121,11 +135,12 @@ _RULES: dict[str, Callable[[Node, int], dict[int, int]]] = {
     "dot_general": _product,
     "squeeze": lambda node, _: _without(node.inputs[0].shape, node.params["dimensions"]),
     "stack": lambda node, _: dict(enumerate(_without(node.outputs[0].shape, [node.params["axis"]]))),
+    "stacked": lambda node, _: _numbered(range(len(node.inputs[0].shape)), 1),
     "step": lambda node, _: _without(node.inputs[0].shape, [0]),
     "transpose": lambda node, _: _numbered(node.params["permutation"]),
     "unstack": lambda node, _: _without(node.inputs[0].shape, [node.params["axis"]]),
     **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), _reduced),
-    **dict.fromkeys(("conv_general_dilated", "enter", "gather", "kernel", "stacked"), _nothing),
+    **dict.fromkeys(("conv_general_dilated", "enter", "gather", "kernel"), _nothing),
 }
 
 
@@ -171,16 +186,16 @@ def _regroup(labels: Labels, shape: Sequence[int]) -> Labels:
         return (*_regroup(labels[:-1], shape[:-1]), labels[-1])
     if labels and shape and math.prod(part.size for part in labels[0]) == shape[0]:
         return (labels[0], *_regroup(labels[1:], shape[1:]))
-    parts = [part for part in factors(labels) if part.size > 1]
+    parts = [part for part in factors(labels) if several(part.size)]
     grouped = []
     for size in shape:
         group = []
-        while size > 1 and parts:
+        while several(size) and parts:
             part = parts.pop(0)
-            if part.size > size and part.size % size == 0:
+            if part.size != size and divides(size, part.size):
                 parts.insert(0, part._replace(size=part.size // size))
                 part = part._replace(stride=part.stride * parts[0].size, size=size)
-            if size % part.size:
+            if not divides(part.size, size):
                 return label(shape, [""] * len(shape))
             group.append(part)
             size //= part.size
@@ -189,7 +204,7 @@ def _regroup(labels: Labels, shape: Sequence[int]) -> Labels:
 
 
 def history(
-    value: Value, labels: Labels, onward: Callable[[Value, Labels], bool], limit: int = 200
+    value: Value, labels: Labels, onward: Callable[[Value, Labels], bool], limit: int = _MOST_VALUES
 ) -> dict[Value, Labels]:
     """The values before this one, nearest first, for as long as `onward` wants a value's operands.
 
@@ -204,3 +219,39 @@ def history(
                     found[earlier] = labels
                     pending.append(earlier)
     return found
+
+
+def token_factors(value: Value, labels: Labels) -> list[Factor]:
+    """The factors of queries or values that the nearest product shows to count tokens.
+
+    A projection takes tokens from one side. Heads come from the other, the weights, together with their width.
+    """
+    tokens = []
+    pending, seen = [(value, labels)], {value}
+    for value, labels in pending:
+        node = value.node
+        if node is None or len(pending) > _MOST_VALUES:
+            continue
+        if node.bit:
+            both = sides(node) if node.name == "dot_general" else None
+            free = [side.free.values() for side in both or ()]
+            tokens += [part for axes in free if not roles(labels, axes) & _WIDTHS for part in factors(labels, axes)]
+            continue
+        for operand, earlier in enumerate(node.inputs):
+            known = _before_gather(node, operand, labels) if node.name == "gather" else backward(node, operand, labels)
+            # Heads without their width would pass for tokens. Cutting up a fused projection loses both at once.
+            loses_width = roles(labels) & _WIDTHS and not roles(known) & _WIDTHS and node.name not in _RESIZES
+            if earlier not in seen and any(roles(known)) and not loses_width:
+                seen.add(earlier)
+                pending.append((earlier, known))
+    return tokens
+
+
+def _before_gather(node: Node, operand: int, labels: Labels) -> Labels:
+    """Like `backward`. Indexing along one axis, as for a block of queries, keeps that axis's role."""
+    shape = node.inputs[operand].shape
+    links = {} if operand else {after: before for before, after in whole_axes(node, 0, node.outputs[0]).items()}
+    if links and len(links) == len(shape) - 1 == len(labels) - 1:
+        [indexed], [picked] = set(range(len(shape))) - set(links.values()), set(range(len(labels))) - set(links)
+        links[picked] = indexed
+    return carry(labels, links, shape)

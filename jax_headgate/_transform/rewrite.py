@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from .._pytrees import Array
-from . import versions
+from . import batching, versions
 from .graph import Path
 from .marker import MARK
 from .places import Place
@@ -98,8 +98,12 @@ class _Evaluator:
             return inside(bodies[0])(args)
         if self.unroll and name == versions.REMAT:
             return inside(bodies[0])(args)
+        if self.unroll and _pins_to_one_device(eqn):
+            with eqn.ctx.manager:
+                return [_as_typed(x, var) for x, var in zip(args, eqn.outvars)]
         if not holds:
-            return versions.bind(eqn, args)
+            # What is unrolled is recorded, or cut into stages that see to batching themselves.
+            return (versions if self.unroll else batching).bind(eqn, args)
         with eqn.ctx.manager:
             if name == "scan":
                 return (_unrolled_scan if self.unroll else _scan)(eqn, inside(params["jaxpr"]), args, moment)
@@ -120,6 +124,24 @@ class _Evaluator:
             return jax.checkpoint(inside(bodies[0]), prevent_cse=prevent_cse, policy=params["policy"])(args)
 
 
+def _pins_to_one_device(eqn: JaxprEqn) -> bool:
+    """Such a placement shards nothing, and would keep a sweep from using any other device."""
+    if eqn.primitive.name == "sharding_constraint":
+        targets = [eqn.params["sharding"]]
+    elif eqn.primitive.name == "device_put":
+        targets = eqn.params["devices"]
+    else:
+        return False
+    memories = {versions.type_of(var).memory_space for var in (*eqn.invars, *eqn.outvars)}
+    return len(memories) == 1 and all(isinstance(each, jax.NamedSharding) and each.mesh.size == 1 for each in targets)
+
+
+def _as_typed(x: jax.Array, var: Var) -> jax.Array:
+    """Under explicit sharding, even a mesh of one device is part of an array's type."""
+    sharding = versions.type_of(var).sharding
+    return jax.sharding.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
 def _operands(eqn: JaxprEqn, args: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
     n_consts, n_carry = versions.scan_split(eqn)
     return args[:n_consts], args[n_consts : n_consts + n_carry], args[n_consts + n_carry :]
@@ -135,7 +157,7 @@ def _scan(
         results = body([*consts, *carry, *scanned[1]], replace(moment, steps=(*moment.steps, scanned[0])))
         return results[: len(carry)], results[len(carry) :]
 
-    steps = jnp.arange(length - 1, -1, -1) if reverse else jnp.arange(length)
+    steps = jnp.arange(length)[::-1] if reverse else jnp.arange(length)
     carry, ys = lax.scan(step, carry, (steps, xs), reverse=reverse, unroll=eqn.params["unroll"])
     return [*carry, *ys]
 

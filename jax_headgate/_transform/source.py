@@ -83,9 +83,7 @@ class FunctionSource:
     def chains(self, request: ChainRequest) -> Sequence[Chain]:
         staged = self.setting.staged
         if request.by_position:
-            for place, view in zip(staged.traced.places, staged.views(staged.first_size)):
-                if place.repeats or not view.clear:
-                    raise unclear(place, "gate by position")
+            self._check_positions()
         if not staged.split_arrays:
             return [self._chain(np.arange(staged.n_examples), staged.n_examples, request)]
         wanted = np.array(request.examples, int)
@@ -100,10 +98,17 @@ class FunctionSource:
         )
 
     def position_tokens(self) -> None:
-        return None
+        # If no layer knows its positions there is only one, and a sweep of it makes no request `by_position`.
+        self._check_positions()
 
     def doubts(self, baseline: np.ndarray) -> list[str]:
         return []
+
+    def _check_positions(self) -> None:
+        staged = self.setting.staged
+        for place, view in zip(staged.traced.places, staged.views(staged.first_size)):
+            if place.repeats or not view.clear:
+                raise unclear(place, "gate by position")
 
     def _batch_size(self, request: ChainRequest) -> int:
         """One size for all batches, so that they share their programs; as even as fits."""
@@ -140,7 +145,8 @@ class FunctionSource:
             example = None
             if references.follows_examples(staged, gap.place) or staged.n_examples == 1:
                 example = picked[:, None].astype(np.int32)
-            position = setting.positions[gap.row] if sized.views[gap.place].clear else NOWHERE
+            has_positions = sized.views[gap.place].clear and not staged.traced.places[gap.place].repeats
+            position = setting.positions[gap.row] if has_positions else NOWHERE
             position = position[picked] if len(position) > 1 else position
             return Site(gap.row, gap.heads, gap.result, example, position)
 
@@ -177,10 +183,10 @@ def _with_counterfactual(
     choices: list[Call] = []
     for row in range(len(staged.traced.layout)):
         branches = [gap for gap in gaps if gap.row == row]
-        if len({gap.place for gap in branches}) > 1:
-            place = staged.traced.places[branches[0].place]
-            if place.repeats:
-                raise unclear(place, "patch it across the branches of a `cond`")
+        if len({gap.place for gap in branches}) > 1 and any(gap.taken is not None for gap in branches):
+            for place in (staged.traced.places[gap.place] for gap in branches):
+                if place.repeats:
+                    raise unclear(place, "patch it across the branches of a `cond`")
             reads = tuple(renamed.get(key, key) for gap in branches for key in (gap.heads, gap.taken))
             choices.append((Stage(references.choose, reads, (("chosen", row),)),))
             reference_of.update({gap.result: ("chosen", row) for gap in branches})
