@@ -14,10 +14,12 @@ from jax.typing import ArrayLike
 
 from ._calls import run, with_gates
 from ._engine import Devices, Options, Runner, full_gates
+from ._given import GivenArrays
 from ._heads import Values
 from ._layout import Layout, count_of
 from ._packing.source import PromptSource
 from ._pytrees import PyTree
+from ._references import choose_ablation
 from ._stages import ChainRequest, Site, Source, site_gates
 from ._transform import trace
 
@@ -39,8 +41,12 @@ class Experiment:
     Args:
         ablation: what stands in for a head at gate 0. `"zero"`; `"mean"`, its mean over all real tokens;
             `"patch"`, its output on `counterfactual`; or `"template"`, its mean at that position over
-            the counterfactuals with the same label in `templates`.
+            the counterfactuals with the same label in `templates`. By default it is zero, or patch with `restore`,
+            or mean with `reference`.
         counterfactual: other arguments for `fn`, shaped as `args`.
+        restore: run `counterfactual`, and patch from `args`.
+        reference: arrays in place of the means, one for each row of the layout, as a list or by the rows' names. Each
+            is `(heads, dim)`, or `(examples, positions, heads, dim)` as from `record_heads`.
         mask: `(examples, positions)`, true on real tokens; or a dict of them by stack, or a list by layer.
         templates: a label for each example.
         example_args: the indices in `args` of those with a leading example axis. With them, the
@@ -56,8 +62,10 @@ class Experiment:
         self,
         fn: Callable[..., ArrayLike],
         *args: PyTree,
-        ablation: str = "zero",
+        ablation: str | None = None,
         counterfactual: Sequence[PyTree] | None = None,
+        restore: bool = False,
+        reference: GivenArrays | None = None,
         mask: PyTree = None,
         templates: Sequence[Hashable] | None = None,
         example_args: Sequence[int] | None = None,
@@ -70,7 +78,9 @@ class Experiment:
         self._source: Source = trace(
             fn,
             args,
-            ablation=ablation,
+            ablation=choose_ablation(ablation, restore, reference is not None),
+            restore=restore,
+            reference=reference,
             counterfactual=counterfactual,
             mask=mask,
             templates=templates,

@@ -24,6 +24,7 @@ class Spots:
         """Each label is one of `runner.positions`, or a name that the examples give."""
         if not labels:
             return _NO_SPOTS
+        runner.position_tokens()  # This refuses a function whose positions are not known.
         numbered = {str(position): index for index, position in enumerate(runner.positions)}
         named = {} if set(labels) <= set(numbered) else runner.named_positions()
         for label in labels:

@@ -161,8 +161,10 @@ def _archive(scores: Scores) -> bytes:
 
 def _layer_as_json(layer: Layer) -> dict[str, object]:
     fields = dataclasses.asdict(layer)
+    # Format 1 has neither field. Which layers share weights changes no number, and is not stored.
+    del fields["shares"]
     if layer.part == "head":
-        del fields["part"]  # Format 1 has no such field.
+        del fields["part"]
     return fields
 
 

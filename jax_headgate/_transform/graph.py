@@ -247,6 +247,9 @@ class _Builder:
             # A kernel writes its results to references, so anything in it may reach them.
             written = [value for node in self.nodes[first:] for value in node.outputs]
             return self.add("kernel", [*args, *written], eqn.outvars, frame, eqn)
+        if name == MARK and params["part"] != "head":
+            # To the search for attention, the mark of another part is only a copy: it neither hides nor names any.
+            name = "copy"
         return self.add(name, args, eqn.outvars, frame, eqn)
 
     def loop(

@@ -1,7 +1,7 @@
 """Find every place of a jaxpr, or say why its attention cannot be gated."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -14,7 +14,7 @@ from .flow import Ungatable, head_holders
 from .graph import Node, Value, ancestors, flatten
 from .linear import find_linear_attention
 from .marker import MARK
-from .marks import is_marked, marked
+from .marks import is_marked, marked, marked_parts
 from .opaque import could_hide_attention
 from .places import Found, Place, number
 from .projection import Projected, follow
@@ -32,15 +32,13 @@ def locate(closed: ClosedJaxpr) -> tuple[tuple[Place, ...], Layout]:
     marks = [node for node in nodes if node.name == MARK]
     candidates = _candidates(nodes)
     certain = {attention.node for attention in candidates if attention.certain}
-    for node in sorted([*marks, *certain], key=lambda node: node.order):
-        if node.is_derivative:
-            raise ValueError(
-                f"the attention at {node.where} is differentiated inside the function, where its backward "
-                "pass cannot be gated to match. Write `grad(gated(fn))` instead of `gated(grad(fn))`."
-            )
+    _check_not_differentiated([*marks, *certain])
 
     detected, projections = _detected(nodes, candidates, certain)
     everything = _without_initialisation([*detected, *marked(marks, projections)], nodes, results)
+    parts = marked_parts(nodes, everything)
+    everything += parts
+    _check_not_differentiated(each.node for each in parts)
     opaque = [
         f"the call of {kind} at {node.where}"
         for node in nodes
@@ -54,6 +52,15 @@ def locate(closed: ClosedJaxpr) -> tuple[tuple[Place, ...], Layout]:
     for call in dict.fromkeys(opaque):
         _warn(f"cannot see into {call}. If it holds attention, that")
     return number(sorted(everything, key=lambda each: each.node.order))
+
+
+def _check_not_differentiated(nodes: Iterable[Node]) -> None:
+    for node in sorted(nodes, key=lambda node: node.order):
+        if node.is_derivative:
+            raise ValueError(
+                f"the attention at {node.where} is differentiated inside the function, where its backward "
+                "pass cannot be gated to match. Write `grad(gated(fn))` instead of `gated(grad(fn))`."
+            )
 
 
 def _warn(beginning: str) -> None:

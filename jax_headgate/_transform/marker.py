@@ -1,4 +1,4 @@
-"""`mark`: name attention heads by hand."""
+"""`mark`: name attention heads, or other parts, by hand."""
 
 import operator
 import re
@@ -10,37 +10,47 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from .._layout import DEFAULT_STACK, Layer
+from .._layout import DEFAULT_STACK, PARTS, WHOLE_PARTS, Layer
 
 MARK = "headgate_mark"
 
 
-def mark(x: ArrayLike, n_heads: int, *, stack: str = DEFAULT_STACK) -> jax.Array:
-    """Say that `x` holds the outputs of `n_heads` heads, side by side. Returns `x`.
+def mark(x: ArrayLike, n_heads: int | None = None, *, stack: str = DEFAULT_STACK, part: str = "head") -> jax.Array:
+    """Say that `x` holds the outputs of `n_heads` heads, side by side, or another part that is to be gated. Returns `x`.
 
-    >>> from jax_headgate._transform import gated
+    >>> from jax_headgate._transform import find_heads, gated
     >>> gated(lambda x: mark(x, 2))([[1.0, 0.0]], jnp.ones((1, 4))).tolist()
     [[1.0, 1.0, 0.0, 0.0]]
+    >>> find_heads(lambda x: x + mark(jnp.tanh(x), part="mlp"), jnp.ones((1, 4))).names
+    ['mlp.0']
 
     Args:
-        x: `(..., positions, width)`, just *before* the output projection. Use the result in its place.
-        n_heads: a Python integer that divides `width`.
+        x: `(..., positions, width)`; for heads, just *before* the output projection. Use the result in its place.
+        n_heads: a Python integer that divides `width`. An MLP or a residual stream is one unit, and takes none.
         stack: layers are counted within their stack, so that a head can be named `"cross.3.5"`.
+        part: `"head"`, `"mlp"`, `"resid"`, `"q"`, `"k"`, `"v"` or `"pattern"`. Each is counted on its own.
     """
-    x, n_heads = jnp.asarray(x), operator.index(n_heads)
+    if part not in PARTS:
+        raise ValueError(f"part must be one of {', '.join(PARTS)}, not {part!r}")
+    if part in WHOLE_PARTS and n_heads not in (None, 1):
+        raise ValueError(f"{part} is gated as one unit, so it takes no n_heads")
+    if part not in WHOLE_PARTS and n_heads is None:
+        raise TypeError("mark needs n_heads, the number of heads that x holds side by side")
+    x, n_heads = jnp.asarray(x), operator.index(1 if n_heads is None else n_heads)
     if x.ndim < 2 or not jnp.issubdtype(x.dtype, jnp.floating):
         raise ValueError(f"mark takes floats of shape (..., positions, width), not {x.dtype} of {x.shape}")
     if n_heads < 1 or x.shape[-1] % n_heads:
         raise ValueError(f"n_heads={n_heads} does not divide the width of x, {x.shape[-1]}")
     if not isinstance(stack, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", stack):
         raise ValueError(f"stack must be a name such as 'encoder', without dots or spaces, not {stack!r}")
-    return _mark_p.bind(x, heads=tuple(range(n_heads)), dim=x.shape[-1] // n_heads, stack=stack)
+    return _mark_p.bind(x, heads=tuple(range(n_heads)), dim=x.shape[-1] // n_heads, stack=stack, part=part)
 
 
 def mark_layer(heads: jax.Array, layer: Layer) -> jax.Array:
     """`mark` for a pretrained model's `(..., positions, head, dim)`, whose numbers may have gaps, or be none at all."""
     merged = heads.reshape(*heads.shape[:-2], len(layer.heads) * layer.head_dim)
-    return _mark_p.bind(merged, heads=layer.heads, dim=layer.head_dim, stack=layer.stack).reshape(heads.shape)
+    marked = _mark_p.bind(merged, heads=tuple(layer.heads), dim=layer.head_dim, stack=layer.stack, part=layer.part)
+    return marked.reshape(heads.shape)
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:

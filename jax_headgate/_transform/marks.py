@@ -37,6 +37,19 @@ def marked(marks: Sequence[Node], projections: Collection[Node]) -> list[Found]:
     return found
 
 
+def marked_parts(nodes: Sequence[Node], heads: Sequence[Found]) -> list[Found]:
+    """The other parts that marks name. No projection says which layer one is, so each pass through it is a row."""
+    found = []
+    for mark in (node for node in nodes if node.eqn.primitive.name == MARK and node.name != MARK):
+        _check(mark, ())
+        value, params = mark.outputs[0], mark.params
+        if any(each.value is value for each in heads):
+            raise ValueError(f"the mark at {mark.where} is on the outputs of heads: leave out its `part`")
+        view = marked_view(value.shape, len(params["heads"]), params["dim"])
+        found.append(Found(mark, value, view, (value,), params["stack"], owns_weights=False, part=params["part"]))
+    return found
+
+
 def _readers(mark: Node) -> list[Node]:
     """The first products that a marked value reaches."""
     reached = downstream(mark.outputs, lambda user: bool(user.bit) or user.name in ("carried", "stacked"))

@@ -60,6 +60,7 @@ class Found:
     """Of the heads, if a mark gives them."""
     owns_weights: bool = True
     """If false, the weights do not tell which layer this is."""
+    part: str = "head"
 
     @property
     def name(self) -> tuple[Frame, Var]:
@@ -114,7 +115,7 @@ def number(everything: Sequence[Found]) -> tuple[tuple[Place, ...], Layout]:
     layers = [layer for alike in by_projection.values() for layer in _layers(_passes(alike))]
     layers.sort(key=lambda passes: min(when[each[0]] for each in passes))
 
-    described, counts = [], Counter[str]()
+    described, counts = [], Counter[tuple[str, str]]()
     first_rows: dict[Hashable, int] = {}
     repeated: set[Found] = set()
     sources = {found: found.node.source for found in everything}
@@ -126,10 +127,16 @@ def number(everything: Sequence[Found]) -> tuple[tuple[Place, ...], Layout]:
             repeated.update(run.found for run in members)
         first, first_row = members[0].found, first_rows.setdefault(members[0].projection, row)
         shares = None if first_row == row else first_row
-        index = counts[first.stack]
-        described.append(Layer(first.stack, index, first.heads, first.view.shape[3], sources[first], shares))
-        counts[first.stack] += 1
+        index = counts[first.stack, first.part]
+        described.append(
+            Layer(first.stack, index, first.heads, first.view.shape[3], sources[first], shares, part=first.part)
+        )
+        counts[first.stack, first.part] += 1
 
+    if len({layer.name for layer in described}) < len(described):
+        raise ValueError(
+            "a stack has the name of a part that is marked too, so names would be ambiguous: rename the stack"
+        )
     places = [_place(found, table, found in repeated) for found, table in tables.items() if table.size]
     return tuple(places), Layout(tuple(described))
 

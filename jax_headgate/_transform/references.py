@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._given import GivenArrays, are_arrays, given_tables
 from .._pytrees import Array, PyTree
 from .._references import Recording, Tally, number_templates
 from .._stages import Key, Stage
@@ -125,6 +126,22 @@ def token_groups(templates: np.ndarray | None, picked: np.ndarray, shape: tuple[
     if templates is None:
         return np.zeros(shape[:2], np.int32)
     return templates[picked, None] * shape[1] + np.arange(shape[1], dtype=np.int32)
+
+
+def given(staged: StagedFunction, arrays: GivenArrays, ablation: str) -> tuple[Sequence[Array], np.ndarray | None]:
+    """Tables to use as means; and if they vary by token, a template of its own for each example."""
+    if ablation != "mean" or not are_arrays(arrays):
+        raise ValueError("for a function, `reference=` is arrays of floats that stand in for a plain mean")
+    views, places = staged.views(staged.first_size), layer_places(staged)
+    tables = given_tables(
+        arrays, staged.traced.layout, [(staged.n_examples, views[place].shape[1]) for place in places]
+    )
+    if all(len(table) == 1 for table in tables):
+        return tables, None
+    for number, place in enumerate(staged.traced.places):
+        if place.repeats or not views[number].clear or not follows_examples(staged, number):
+            raise unclear(place, "use a reference that varies by token")
+    return tables, np.arange(staged.n_examples, dtype=np.int32)
 
 
 def mean_shapes(staged: StagedFunction, templates: np.ndarray | None) -> list[tuple[int, int, int]]:

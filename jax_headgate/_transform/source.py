@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._digest import digest
+from .._given import GivenArrays
 from .._layout import Layout
 from .._pytrees import Array, PyTree
 from .._references import (
@@ -41,6 +42,8 @@ class _Setting:
     position_labels: tuple[int, ...]
     templates: np.ndarray | None
     masked: bool
+    extras: Mapping[str, object]
+    """More that a stored run records."""
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +81,12 @@ class FunctionSource:
     def settings(self) -> Mapping[str, object]:
         fn = self.setting.staged.fn
         name = getattr(fn, "__qualname__", type(fn).__qualname__)
-        return {"function": name, "ablation": self.setting.ablation, "masked": self.setting.masked}
+        return {
+            "function": name,
+            "ablation": self.setting.ablation,
+            "masked": self.setting.masked,
+            **self.setting.extras,
+        }
 
     def chains(self, request: ChainRequest) -> Sequence[Chain]:
         staged = self.setting.staged
@@ -150,10 +158,12 @@ class FunctionSource:
             position = position[picked] if len(position) > 1 else position
             return Site(gap.row, gap.heads, gap.result, example, position)
 
-        calls = plain_calls(sized, site)
+        calls, other_output = plain_calls(sized, site), None
         if setting.ablation == "patch":
             given.update({("other", i): staged.pick(i, x, picked) for i, x in self.counterfactual.items()})
-            calls = _with_counterfactual(calls, sized, staged, {i: ("other", i) for i in self.counterfactual})
+            calls, other_output = _with_counterfactual(
+                calls, sized, staged, {i: ("other", i) for i in self.counterfactual}
+            )
         elif setting.ablation in WITH_MEANS:
             shapes: dict[Key, tuple[int, ...]] = {gap.result: sized.views[gap.place].shape for gap in sized.cut.gaps}
             groups = partial(references.token_groups, setting.templates, picked)
@@ -167,16 +177,16 @@ class FunctionSource:
             rows=max(view.shape[0] * view.shape[1] for view in sized.views),
             working_bytes=sized.cut.working_bytes,
             kept_bytes=self._kept(sized),
+            other_output=other_output,
         )
 
 
 def _with_counterfactual(
     calls: list[Call], sized: SizedStages, staged: StagedFunction, replaced: Mapping[Key, Key]
-) -> list[Call]:
-    """The calls after a pass of the same stages on the counterfactual, whose heads each site then reads."""
+) -> tuple[list[Call], Key]:
+    """The calls after a pass of the same stages on the counterfactual, whose heads each site reads; and its output."""
     gaps = sized.cut.gaps
-    n_needed = sized.cut.steps.index(gaps[-1]) + 1
-    copies, renamed = ungated_copy(calls[:n_needed], "counterfactual", replaced)
+    copies, renamed = ungated_copy(calls, "counterfactual", replaced)
     reference_of: dict[Key, Key] = {gap.result: renamed[gap.result] for gap in gaps}
 
     # In a `cond`, the counterfactual may take another branch than the arguments do.
@@ -194,7 +204,7 @@ def _with_counterfactual(
     # Both passes read the calls that were not copied, such as those that prepare the weights.
     shared = [call for call, copy in zip(calls, copies) if not copy]
     own = with_references([call for call in calls if call not in shared], lambda site: reference_of[site.result])
-    return [*shared, *filter(None, copies), *choices, *own]
+    return [*shared, *filter(None, copies), *choices, *own], renamed.get(sized.cut.output, sized.cut.output)
 
 
 def trace(
@@ -203,6 +213,8 @@ def trace(
     *,
     ablation: str = "zero",
     counterfactual: Sequence[PyTree] | None = None,
+    restore: bool = False,
+    reference: GivenArrays | None = None,
     mask: PyTree = None,
     templates: Sequence[Hashable] | None = None,
     example_args: Sequence[int] | int | None = None,
@@ -215,6 +227,8 @@ def trace(
     originals, arguments = split((tuple(args), {}))
     arrays = [jnp.asarray(array) for array in originals]
     changed = {} if counterfactual is None else _changed(counterfactual, originals, arguments)
+    if restore:
+        arrays, changed = [changed.get(i, array) for i, array in enumerate(arrays)], {i: arrays[i] for i in changed}
     types = tuple(map(jax.typeof, arrays))
     staged = StagedFunction(fn, arguments, types, _example_arrays(args, example_args), frozenset(changed))
     consts = [jnp.asarray(const) for const in staged.consts]
@@ -225,13 +239,20 @@ def trace(
     masks = references.layer_masks(staged, mask)
     numbers = None if templates is None else references.template_numbers(staged, templates, masks)
     means: Sequence[Array] = ()
-    if ablation in WITH_MEANS:
+    if reference is not None:
+        means, numbers = references.given(staged, reference, ablation)
+    elif ablation == "mean" and any(layer.part == "pattern" for layer in staged.traced.layout.layers):
+        raise ValueError("a pattern has no one mean, since each token has other keys to attend to: patch it instead")
+    elif ablation in WITH_MEANS:
         # Only a template has a counterfactual here, and its means are over that.
         averaged = [changed.get(i, array) for i, array in enumerate(arrays)]
         recordings = references.recordings(staged, averaged, consts, masks, numbers)
         means = average(recordings, references.mean_shapes(staged, numbers))
     positions, labels = references.positions(staged, masks)
-    setting = _Setting(staged, ablation, positions, labels, numbers, mask is not None)
+    extras: dict[str, object] = {"restore": True} if restore else {}
+    if reference is not None:
+        extras["reference"] = "given arrays"
+    setting = _Setting(staged, ablation, positions, labels, numbers, mask is not None, extras)
     return FunctionSource(arrays, consts, changed if ablation == "patch" else {}, means, setting)
 
 
