@@ -29,7 +29,8 @@ is the folder of a tiny GPT-2 with 3 layers of 4 heads, and `experiment` is that
    works in every later release. A result that was wrong may be corrected. Names that begin with an underscore are
    not covered.
 2. **What you stored keeps opening.** Runs and pruned models open whole in every later release, unchanged or through
-   a tested migration. Each has a format version, now 1, and a release refuses a version newer than it knows.
+   a tested migration. Each has a format version, now up to 2 for runs and 1 for models, and a
+   release refuses a version newer than it knows.
 """
 
 

@@ -36,13 +36,18 @@ def checked_parts(parts: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def split_names(names: HeadNames) -> list[str]:
-    """Each name on its own. A pair's, such as `9.6+9.9`, is two."""
+    """Each name on its own. A pair's is two.
+
+    >>> split_names("9.6+9.9, 4.11@S1+1+mlp.2")
+    ['9.6', '9.9', '4.11@S1+1', 'mlp.2']
+    """
     split = []
     for item in [names] if isinstance(names, str) else names:
         name = item[0] if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], float) else item
         if not isinstance(name, str):
             raise ValueError(f"name a head with text such as '9.10', not {name!r}: as a number, 9.10 is 9.1")
-        split += name.replace(",", " ").replace("+", " ").split()
+        # A position may be called `S1+1`, and no name is a bare number.
+        split += re.sub(r",|\+(?![0-9]+(?:$|[+,\s]))", " ", name).split()
     return split
 
 

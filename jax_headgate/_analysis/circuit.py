@@ -26,8 +26,10 @@ _SPARSITY, _HEAD_STEPS, _EDGE_STEPS = 0.03, 200, 100
 _RANDOM_DRAWS, _CURVE_POINTS = 3, 9
 # The shares of all edges at which the MIB benchmark (Mueller et al. 2025) reads faithfulness.
 _MIB_SHARES = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1])
-# Circuits of edges are tried at sizes this far apart. One counts only if so many sizes in a row are faithful.
-_SIZE_STEP, _SIZES_IN_A_ROW = 1.25, 3
+# Circuits of edges are tried at sizes this far apart.
+_SIZE_STEP = 1.25
+# A faithfulness within this many tolerances of 1 is near it.
+_NEAR = 3
 
 
 def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
@@ -145,7 +147,7 @@ def circuit(
             details["cmd"] = float(np.trapezoid(np.abs(1 - at_shares), _MIB_SHARES))
             details["cpr"] = float(np.trapezoid(at_shares, _MIB_SHARES))
         warnings = []
-        if abs(learned[chosen] - 1) > 3 * tolerance:
+        if abs(learned[chosen] - 1) > _NEAR * tolerance:
             warnings.append(
                 f"faithfulness is {learned[chosen]:.2f} on the held-out examples, against {choice.fitted:.2f} on those "
                 "fitted: the set may not generalise, so use more examples"
@@ -191,20 +193,18 @@ def _choose_edges(
     def kept_at(size: int) -> np.ndarray:
         return layout.connected(turn < size)
 
-    # Faithfulness jumps as edges that oppose the answer come and go, so one size may be near 1 by chance. A circuit
-    # from such a size does not hold on other examples.
+    # Where faithfulness first climbs to 1 it is steep, and lower on other examples. It also jumps as edges that oppose
+    # the answer come and go. So a size counts only if the two before it were near 1 already.
     targets, size = Targets.of(layout), max(1, int(_MIB_SHARES[0] * len(turn)))
-    faithful: list[tuple[int, float]] = []
+    n_near = 0
     with runner.reusing_baselines():
-        while len(faithful) < _SIZES_IN_A_ROW:
+        while True:
             effects = sets.without(runner, targets, ~kept_at(size)[None], fit, label="").per_example
             fitted = float(sets.faithfulness(effects, none)[0])
-            is_whole = size == len(turn)
-            faithful = [*faithful, (size, fitted)] if abs(fitted - 1) <= tolerance or is_whole else []
-            if is_whole:
+            if size == len(turn) or (abs(fitted - 1) <= tolerance and n_near >= 2):
                 break
+            n_near = n_near + 1 if abs(fitted - 1) <= _NEAR * tolerance else 0
             size = min(len(turn), max(size + 1, round(size * _SIZE_STEP)))
-        size, fitted = faithful[0]
         effects = runner.evaluate(targets[kept_at(size)].singly(), fit, "kept edges").per_example
     details = {
         "edge_effects": effects.mean(-1, dtype=np.float64).tolist(),

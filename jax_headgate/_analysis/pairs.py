@@ -31,7 +31,7 @@ def pairs(experiment: Experiment, heads: HeadNames) -> Scores:
     with running(experiment) as runner:
         targets = Targets.named(runner, heads, least=2)
         count = len(targets)
-        check_room(runner, count**2, "name fewer heads")
+        check_room(runner, count**2, "name fewer")
         first, second = np.triu_indices(count, 1)
         sets = [*np.arange(count)[:, None], *np.stack([first, second], axis=1)]
         found = runner.evaluate(targets.in_sets(sets), label="pairs")

@@ -116,9 +116,9 @@ def stands_out(effects: np.ndarray, baseline: np.ndarray) -> bool:
 
 
 def check_room(runner: Runner, n_effects: int, remedy: str) -> None:
-    """Refuse, before any work, a result that could not be held."""
+    """Refuse, before any work, a result on edges that could not be held. Other results are left out of the budget."""
     need = 4 * n_effects * len(runner.examples)
-    if need > runner.memory:
+    if need > runner.memory and noun_of(runner.layout) == "edge":
         raise MemoryError(
             f"{n_effects:,} effects on {len(runner.examples):,} examples need {show_bytes(need)}, but the budget "
             f"leaves {show_bytes(runner.memory)} beside the weights: raise `memory=`, or {remedy}"

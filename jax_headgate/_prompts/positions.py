@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .._checkpoints.tokenizer import Ids, Tokenizer
+from .._layout import split_names
 from .cells import is_empty
 from .columns import Cell, Record, key, mapping, plain
 from .rows import Pointer, Problems, Row, refuse_rows
@@ -72,7 +73,7 @@ class _NamesNothing(ValueError):
 
 def _check_name(name: str) -> None:
     # It must not read as a numbered position, or as several names.
-    if _INDEX.fullmatch(name) or re.search(r"[,@*\s]", name):
+    if _INDEX.fullmatch(name) or re.search("[@*]", name) or split_names(f"0@{name}") != [f"0@{name}"]:
         raise _NamesNothing(f"{name!r} cannot name a position: use a word such as S2")
 
 

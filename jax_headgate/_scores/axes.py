@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from .._layout import WHOLE_PARTS, noun_of
+from .._layout import WHOLE_PARTS, noun_of, split_names
 from .columns import Columns, head_columns, label_columns, position_cell
 from .data import ScoreData, clip, size, studied
 
@@ -150,8 +150,10 @@ class Pairs(EffectAxes):
         return "+".join(dict.fromkeys(self.scores.labels[i] for i in index))
 
     def find(self, name: str) -> Index:
-        first, _, second = name.partition("+")
-        return *super().find(first), *super().find(second or first)
+        names = split_names(name)
+        if len(names) not in (1, 2):
+            raise ValueError(f"name one head, or a pair as in '{self.name((0, 1))}'")
+        return *super().find(names[0]), *super().find(names[-1])
 
     def columns(self, entries: Sequence[Index]) -> Columns:
         return {

@@ -1,6 +1,7 @@
 """Draw edges as a graph, by layer. Importing this loads matplotlib and NetworkX."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import networkx
 import numpy as np
@@ -13,7 +14,7 @@ from .drawing import BLUE, MARK, RED
 
 # More would hide each other.
 _MOST_EDGES = 60
-_STYLES = {"q": (0, (4, 2)), "k": (0, (1, 1.5)), "v": "-", "": "-"}
+_STYLES: dict[str, Any] = {"q": (0, (4, 2)), "k": (0, (1, 1.5)), "v": "-", "": "-"}
 # Edges between the same two nodes bend differently.
 _BENDS = {"q": 0.2, "k": -0.2, "v": 0.08, "": -0.1}
 
@@ -81,7 +82,7 @@ def _places(graph: networkx.Graph) -> dict[str, tuple[float, float]]:
     grid = networkx.multipartite_layout(graph, dict(enumerate(rows.values())), align="horizontal")
     # In units of the distance between rows, which is also that between the nodes of one.
     unit = np.ptp([place[1] for place in grid.values()]) / (len(rows) - 1)
-    places = {}
+    places: dict[str, tuple[float, float]] = {}
     for level, nodes in enumerate(rows.values()):
         # Rows of one or two nodes would all stand on the middle line, where edges that skip them would cross them.
         shift = 2.5 * np.mean([along[node] for node in nodes])

@@ -88,6 +88,8 @@ def metric_name(scores: ScoreData) -> str:
 def findings(scores: ScoreData) -> list[tuple[str, str]]:
     """The details worth a line of their own, as `(name, text)`."""
     details, lines = scores.details, []
+    if "into" in scores.settings:
+        lines.append(("receivers", ", ".join(scores.settings["into"])))
     if "heads" in details and (fate := analysis_of(scores).heads_are):
         name = f"{noun_of(scores.layout)}s {fate} ({len(details['heads']):,})"
         listed = details["heads"]

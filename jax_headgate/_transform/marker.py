@@ -16,7 +16,7 @@ MARK = "headgate_mark"
 
 
 def mark(x: ArrayLike, n_heads: int | None = None, *, stack: str = DEFAULT_STACK, part: str = "head") -> jax.Array:
-    """Say that `x` holds the outputs of `n_heads` heads, side by side, or another part that is to be gated. Returns `x`.
+    """Say that `x` holds the outputs of `n_heads` heads, side by side, or another part to gate. Returns `x`.
 
     >>> from jax_headgate._transform import find_heads, gated
     >>> gated(lambda x: mark(x, 2))([[1.0, 0.0]], jnp.ones((1, 4))).tolist()

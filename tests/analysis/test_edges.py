@@ -227,3 +227,18 @@ def test_a_long_run_says_once_how_long_it_will_take(monkeypatch, caplog):
         for piece in range(12):
             sweep.add(1, recalled=piece < 2)
     assert caplog.messages == ["sweep: about 10 minutes to go"]
+
+
+def test_a_sweep_of_edges_resumes_and_keeps_to_a_budget(tiny_model, swept, tmp_path, monkeypatch):
+    def sweep(**options):
+        experiment = tiny_model().experiment(ROWS, ablation="patch", parts="edge", **options)
+        return hg.sweep(experiment, only="*->out").per_example
+
+    close(sweep(resume=tmp_path), swept.per_example[-16:])
+    with monkeypatch.context() as patched:
+        patched.setattr(PlacedChain, "launch", None)
+        close(sweep(resume=tmp_path), swept.per_example[-16:])
+    with pytest.raises(MemoryError, match="smallest batch"):
+        sweep(memory=80_000)
+    with pytest.raises(MemoryError, match=r"only=.*rank"):
+        hg.sweep(tiny_model().experiment(ROWS * 30, ablation="patch", parts="edge", memory=200_000))

@@ -44,4 +44,8 @@ if sharded:
     x = np.arange(4 * 2 * 8, dtype=np.float32).reshape(4, 2, 8)
     merged = hg.gate_heads(jax.device_put(x, weight.sharding.update(spec=jax.P("weights"))), 2, [1.0, 0.0])[1]
     report["core"] = [merged.addressable_shards[0].data.shape, np.array_equal(merged, x * (np.arange(8) < 4))]
+if jax.device_count() == 5:
+    report["work"] = dict(work)
+    edges = hg.sweep(model.experiment(tiny.rows("causal"), parts="edge"), only="[01].*->out")
+    report["edges"] = edges.settings["devices"], edges["1.2->out"]
 print(json.dumps(report))

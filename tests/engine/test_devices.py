@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import plain
+import plain_parts
 import pytest
 import tiny
 
@@ -55,6 +56,8 @@ def test_local_devices_share_a_sweep(checkpoint, count):
     report = checked(start(count, SCRIPT, checkpoint("gpt2"), "copied"))
     assert report["devices"] == len(report["work"]) == count
     assert sum(report["work"].values()) == 12
+    if count == 5:
+        assert report["edges"] == [5, pytest.approx(plain_parts.effect(ROWS, {"1.2->out": 0}).mean(), abs=5e-5)]
 
 
 def test_sharded_weights(checkpoint):

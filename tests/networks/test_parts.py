@@ -1,5 +1,6 @@
 """Parts, edges and patterns of each family, against hooks on `transformers`."""
 
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -15,8 +16,10 @@ def rows(name):
 
 def one_at_a_time(experiment, names):
     """Each name's effect from the one program that gates everything, which compiles far less than a sweep does."""
-    baseline = np.asarray(experiment())
-    return [np.asarray(experiment(experiment.layout.gates(off=[name]))) - baseline for name in names]
+    baseline, *others = np.asarray(
+        jax.vmap(experiment)(np.stack([experiment.layout.gates(off=[*each]) for each in ([], *zip(names))]))
+    )
+    return others - baseline
 
 
 @pytest.mark.parametrize(("name", "ablation"), [case for case in CASES if case[1] in ("patch", "mean", "zero")])

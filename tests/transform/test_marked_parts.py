@@ -41,13 +41,13 @@ def edited(x, name=None, stand_ins=None):
                     units[:, :, head] = stand_ins[row][:, :, head]
             return units.reshape(value.shape)
 
-        x = layer(x, {name: w[index] for name, w in WEIGHTS.items()}, at)
+        x = layer(x, {kind: w[index] for kind, w in WEIGHTS.items()}, at)
     return np.asarray(x[:, -1, 0]), seen
 
 
 def test_marked_parts_are_restored_beside_the_heads_that_are_found():
     scores = hg.sweep(hg.Experiment(scanned, WEIGHTS, X, counterfactual=(WEIGHTS, OTHER), restore=True))
-    assert [row.name for row in scores.layout.layers[:8]] == "resid.0 q.0 k.0 v.0 pattern.0 0 mlp.0 resid.1".split()
+    assert " ".join(row.name for row in scores.layout.layers[:8]) == "resid.0 q.0 k.0 v.0 pattern.0 0 mlp.0 resid.1"
     (mine, seen), baseline = edited(X), edited(OTHER)[0]
     for name in scores.layout.names:
         np.testing.assert_allclose(scores[name], (edited(OTHER, name, seen)[0] - baseline).mean(), atol=1e-5)
