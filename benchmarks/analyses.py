@@ -5,6 +5,7 @@ python benchmarks/analyses.py [rank] [circuit]
 
 import itertools
 import sys
+from functools import partial
 
 import tasks
 from measure import IOI, machine, report, timed
@@ -25,19 +26,14 @@ def rank():
             experiment = model.experiment(tasks.rows(task, model, 32), ablation=ablation)
             # The last two layers compile all that the sweep needs.
             jax_headgate.sweep(experiment, only=[f"{layer.name}.*" for layer in model.layout.layers[-2:]])
-            jax_headgate.rank(experiment)
-            (ranking, ranked), (sweeping, swept) = (
-                timed(lambda analyse=analyse, e=experiment: analyse(e))
-                for analyse in (jax_headgate.rank, jax_headgate.sweep)
-            )
+            first = timed(partial(jax_headgate.rank, experiment))[0]
+            ranking, ranked = timed(partial(jax_headgate.rank, experiment))
+            sweeping, swept = timed(partial(jax_headgate.sweep, experiment))
             found.append(len(dict(ranked.top()).keys() & dict(swept.top()).keys()))
             fast.append(ranking)
             slow.append(sweeping)
-            setting = f"{name}, {task.__name__}, {ablation}"
-            print(
-                f"{setting}: {found[-1]} of 10 in {ranking:.1f} s of {sweeping:.1f} s, {ranking / sweeping:.0%}",
-                flush=True,
-            )
+            times = f"{ranking:.1f} s of {sweeping:.1f} s, {ranking / sweeping:.0%}; {first:.1f} s at first"
+            print(f"{name}, {task.__name__}, {ablation}: {found[-1]} of 10 in {times}", flush=True)
     recall, share = sum(found) / (10 * len(found)), sum(fast) / sum(slow)
     report("rank: recall", f"{sum(found)} of {10 * len(found)}", "at least 98%", recall >= 0.98)
     report("rank: time", f"{sum(fast):.0f} s of {sum(slow):.0f} s, {share:.0%}", "at most a third", share <= 1 / 3)

@@ -107,6 +107,7 @@ def circuit(
         raise ValueError(
             f"steps and sparsity must be positive, and tolerance between 0 and 1; not {steps}, {price}, {tolerance}"
         )
+    settings = ({} if has_edges else {"sparsity": price}) | {"tolerance": tolerance, "steps": steps, "seed": seed}
     fit, held = sets.split(experiment.examples, holdout, seed)
     targets, rng = Targets.of(layout), np.random.default_rng(seed)
     with running(experiment) as runner:
@@ -119,9 +120,8 @@ def circuit(
             turn, estimates = order_edges(runner, fit, baseline, none, steps, rng)
             choice = _choose_edges(runner, layout, turn, estimates, fit, none[fit], tolerance)
         else:
-            choice = _choose_heads(
-                runner, learn_gates(runner, fit, baseline, none, price, steps, rng), fit, none[fit], tolerance
-            )
+            logits = learn_gates(runner, fit, baseline, none, price, steps, rng)
+            choice = _choose_heads(runner, logits, fit, none[fit], tolerance)
 
         # The circuits of each size, and then random sets as large as those, in a few orders.
         sizes = sorted({0, choice.size, *choice.curve_sizes})
@@ -160,8 +160,7 @@ def circuit(
             tested[0],
             examples=held,
             labels=_labels(counts.tolist(), sizes, noun_of(layout)),
-            settings=({} if has_edges else {"sparsity": price})
-            | {"tolerance": tolerance, "steps": steps, "seed": seed},
+            settings=settings,
             details=details | choice.details,
             warnings=warnings,
         )

@@ -31,17 +31,14 @@ class Forecast:
             self._latest = now
 
     def _consider(self, pieces: list[tuple[float, float]]) -> None:
+        if len(pieces) < _PIECES_MEASURED or sum(seconds for seconds, _ in pieces) < _SECONDS_MEASURED:
+            return
         # A piece that had to compile takes far longer than its like, so the slowest third is left out.
-        usual = sorted(pieces, key=lambda piece: piece[0] / piece[1])[: 2 * len(pieces) // 3] if _ready(pieces) else []
-        if usual:
-            seconds = self._left * sum(seconds for seconds, _ in usual) / sum(amount for _, amount in usual)
-            if seconds > _WORTH_SAYING:
-                logging.getLogger("jax_headgate").warning("%s: about %s to go", self._label, _duration(seconds))
-            self._label = ""
-
-
-def _ready(pieces: list[tuple[float, float]]) -> bool:
-    return len(pieces) >= _PIECES_MEASURED and sum(seconds for seconds, _ in pieces) >= _SECONDS_MEASURED
+        usual = sorted(pieces, key=lambda piece: piece[0] / piece[1])[: 2 * len(pieces) // 3]
+        seconds = self._left * sum(seconds for seconds, _ in usual) / sum(amount for _, amount in usual)
+        if seconds > _WORTH_SAYING:
+            logging.getLogger("jax_headgate").warning("%s: about %s to go", self._label, _duration(seconds))
+        self._label = ""
 
 
 def _duration(seconds: float) -> str:

@@ -151,9 +151,8 @@ class ChainWriter:
             if tower is not None and stream is not None:
                 context, x = x, self._embed(tower, stream)
                 if "embed" in self._parts:
-                    x = self._add(
-                        steps.from_head, self._site(0, self._add(steps.as_head, x), _SiteTokens(stream, False))
-                    )
+                    gated = self._site(0, self._add(steps.as_head, x), _SiteTokens(stream, narrowed=False))
+                    x = self._add(steps.from_head, gated)
                 for block in tower.blocks:
                     x = self._layer(block, x, context, frozen.get(block))
                 if tower.norm is not None:
@@ -189,9 +188,8 @@ class ChainWriter:
             return self._feed(block, x, projected)
 
         after, stream, read = self._give(block.after), self._new_key(), self._new_key()
-        self._drafts[-1].steps.append(
-            Stage(steps.streams, (after, self._give(block.bias), x, projected), (stream, read))
-        )
+        reads = after, self._give(block.bias), x, projected
+        self._drafts[-1].steps.append(Stage(steps.streams, reads, (stream, read)))
         if self._has_edges:
             # The MLP's edges come from this layer's heads too, so there must be room for a call between them.
             self._drafts.append(_Draft(block, []))
@@ -201,22 +199,17 @@ class ChainWriter:
     def _attend(self, block: Block, x: Key, context: Key, earlier: Key, asked: Key) -> Key:
         """The outputs of a layer's heads."""
         stream, attention = self._stream_of(block), self._give(block.attention)
-        blocks = stream.cross_blocks if block.cross else stream.blocks if asked is None else self._pack.asked_blocks
-        common = self._give(stream.depth), self._give(blocks)
+        blocks = stream.cross_blocks if block.cross else stream.blocks
+        common = self._give(stream.depth), self._give(blocks if asked is None else self._pack.asked_blocks)
         if not block.layer.heads or not (self._has_edges or set(self._parts) & set(INSIDE_ATTENTION)):
             if block.cross:
                 earlier = self._add(steps.keys_values, attention, context)
             return self._add(steps.attend, attention, x, *common, earlier, asked)
 
+        read = context if block.cross else x
         q = self._gate(block, "q", self._receive(steps.Vectors("q"), attention, x, asked))
-        k, v = (
-            self._gate(
-                block,
-                part,
-                self._receive(steps.Vectors(part, block.cross), attention, context if block.cross else x, None),
-            )
-            for part in "kv"
-        )
+        k = self._gate(block, "k", self._receive(steps.Vectors("k", block.cross), attention, read, None))
+        v = self._gate(block, "v", self._receive(steps.Vectors("v", block.cross), attention, read, None))
         return self._gate(block, "pattern", self._add(steps.mix_vectors, attention, q, k, v, *common, asked, earlier))
 
     def _gate(self, block: Block, part: str, heads: Key) -> Key:

@@ -67,13 +67,10 @@ def quantity(scores: ScoreData) -> str:
 def subtitle(scores: ScoreData) -> str:
     """Such as `gpt2, patch ablation, 32 examples, baseline 2.721`."""
     settings, count = scores.settings, scores.per_example.shape[-1]
+    ablation = f"{settings['ablation']} ablation" if settings.get("ablation") else ""
     parts = [
         clip(str(settings.get("model") or ""), 48),
-        "restoring"
-        if settings.get("restore")
-        else f"{settings['ablation']} ablation"
-        if settings.get("ablation")
-        else "",
+        "restoring" if settings.get("restore") else ablation,
         f"{count:,} {'held-out ' * bool(scores.details.get('held_out'))}example{'s' * (count != 1)}",
         # A result that is not about a metric has none.
         f"baseline {scores.baseline:.4g}" if "metric" in settings or analysis_of(scores).quantity is None else "",
@@ -129,9 +126,8 @@ def summary(scores: ScoreData, k: int = 10) -> str:
         # After `rank`, an estimate that outranks a measured effect is more often wrong than right.
         entries.sort(key=lambda i: (not scores.exact[i], -sizes[i]))
     gap = scores.details.get("gap")
-    table = [
-        (axes.noun, "effect" if analysis_of(scores).quantity is None else "value", "stderr", "of gap" * bool(gap), "")
-    ]
+    value = "effect" if analysis_of(scores).quantity is None else "value"
+    table = [(axes.noun, value, "stderr", "of gap" if gap else "", "")]
     for i in entries[:k]:
         notes = [axes.note(i), "" if scores.exact[i] else "estimated", "within noise" if noise[i] else ""]
         stderr = f"{scores.stderr[i]:.3g}" if np.isfinite(scores.stderr[i]) else "-"
