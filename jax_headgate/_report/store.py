@@ -121,6 +121,8 @@ def _unpack(archive: bytes) -> Scores:
     with np.load(io.BytesIO(archive), allow_pickle=False) as stored:
         arrays = {name: stored[name] for name in _ARRAYS}
         about = json.loads(stored["about"].tobytes())
+        for layer, row in zip(about["layers"], stored["shares"].tolist() if "shares" in stored else ()):
+            layer["shares"] = None if row < 0 else row
     layout = Layout(tuple(Layer(**layer | {"heads": tuple(layer["heads"])}) for layer in about.pop("layers")))
     if edges := about.pop("edges", None):
         layout = EdgeLayout.of(layout, edges["parallel"])
@@ -154,6 +156,9 @@ def _archive(scores: Scores) -> bytes:
     about["layers"] = list(map(_layer_as_json, layout.layers))
     text = json.dumps(_plain(about, strict=False)).encode()
     arrays: dict[str, Any] = {name: np.ascontiguousarray(getattr(scores, name)) for name in _ARRAYS}
+    if any(layer.shares is not None for layer in layout.layers):
+        # As an array of its own, a release that does not know it passes it over. It changes no number.
+        arrays["shares"] = np.array([-1 if layer.shares is None else layer.shares for layer in layout.layers])
     buffer = io.BytesIO()
     np.savez(buffer, about=np.frombuffer(text, np.uint8), **arrays)
     return buffer.getvalue()
@@ -161,7 +166,7 @@ def _archive(scores: Scores) -> bytes:
 
 def _layer_as_json(layer: Layer) -> dict[str, object]:
     fields = dataclasses.asdict(layer)
-    # Format 1 has neither field. Which layers share weights changes no number, and is not stored.
+    # Format 1 has neither field.
     del fields["shares"]
     if layer.part == "head":
         del fields["part"]
