@@ -101,4 +101,4 @@ def machine():
 
 
 def report(name, measured, target, met):
-    print(f"  {name:<34}{measured:<44}target {target:<20}{'met' if met else 'MISSED'}", flush=True)
+    print(f"  {name:<34}{measured:<43} target {target:<20}{'met' if met else 'MISSED'}", flush=True)

@@ -3,6 +3,7 @@
 from ._analysis.ablate import ablate as ablate
 from ._analysis.attention import attention as attention
 from ._analysis.circuit import circuit as circuit
+from ._analysis.compare import compare as compare
 from ._analysis.direct import direct as direct
 from ._analysis.kinds import head_kinds as head_kinds
 from ._analysis.pairs import pairs as pairs

@@ -10,7 +10,8 @@ from typing import cast
 import jax
 from jax.typing import DTypeLike
 
-from ._checkpoints.checkpoint import Checkpoint
+from ._checkpoints.chat import ChatTemplate
+from ._checkpoints.checkpoint import CHAT_TEMPLATE, Checkpoint
 from ._checkpoints.loading import hollow, materialise
 from ._checkpoints.pruned import write_pruned
 from ._checkpoints.tensors import check_tensors
@@ -23,6 +24,7 @@ from ._networks.network import Network
 from ._packing.source import gated_layout
 from ._precision import Precision
 from ._prompts import Row
+from ._prompts.chat import through_template
 from ._prompts.custom import CustomMetric
 from ._prompts.positions import NamedPositions
 from ._prompts.rows import BadRows, Problems
@@ -43,6 +45,16 @@ class ModelDescription:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.checkpoint.folder, self.checkpoint.config)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate | None:
+        return ChatTemplate.of(self.checkpoint, self.tokenizer) if self.outline.task == "causal" else None
+
+    @cached_property
+    def end_tokens(self) -> tuple[int, ...]:
+        """At which generation stops."""
+        last_resort = self.outline.end_token or self.tokenizer.special("eos_token")
+        return self.checkpoint.end_tokens() or (() if last_resort is None else (last_resort,))
 
     def load(self, dtype: DTypeLike = "float32", shard: bool | None = None, memory: int | None = None) -> Network:
         network = self._placeholders(dtype)
@@ -99,13 +111,26 @@ class ModelDescription:
             return self._with_arrays(study, cast(GivenArrays, reference))
         return self._with_other_prompts(study, question, cast(Sequence[Row], reference))
 
+    def rows_to_continue(self, rows: Sequence[Row]) -> list[Row]:
+        """What generation reads of some rows. Answers count only for the means of a decoder that has an encoder."""
+        if self.outline.task not in ("causal", "seq2seq"):
+            raise ValueError(f"{self.outline.family} is an encoder, which does not generate text")
+        if not all(row.prompt for row in rows):
+            raise ValueError("these rows compare whole sentences, and have no prompt to continue")
+        answers = self.outline.task == "seq2seq"
+        return [
+            replace(row, answers=row.answers[:answers], wrong_answers=(), counterfactual=None, positions=())
+            for row in rows
+        ]
+
     def layout(self, parts: tuple[str, ...]) -> Layout:
         """Of an experiment with these parts. It refuses those that the model does not have."""
         return gated_layout(self.outline, parts)
 
     def _study(self, rows: Sequence[Row], question: Question, skipped: Problems, has_reference: bool) -> Study:
         check_rows(rows, question, has_reference)
-        ablation, metric = question.ablation, question.metric
+        ablation, metric, labels = question.ablation, question.metric, tuple(map(row_label, rows))
+        first_row, rows = rows[0], self._as_read(rows, question)
         used = [replace(row, wrong_answers=()) for row in rows] if metric == "loss" else rows
         tokenize = RowTokenizer(self.outline, lambda: self.tokenizer, question.bos, question.verbatim)
         counterfactuals = ablation in WITH_COUNTERFACTUALS and not has_reference
@@ -129,13 +154,15 @@ class ModelDescription:
             settings["parts"] = list(question.parts)
         if question.restore:
             settings["restore"] = True
+        if rows[0].said is not None:
+            settings["chat"] = True
         if skipped:
             settings["skipped_rows"] = [{"row": number, "cause": cause} for number, cause in sorted(set(skipped))]
         study = Study(
             task=self.outline.task,
             start_token=self.outline.start_token,
             samples=tuple(samples),
-            labels=tuple(map(row_label, rows)),
+            labels=labels,
             ablation=ablation,
             metric=fixed,
             settings=settings,
@@ -144,9 +171,27 @@ class ModelDescription:
             skipped=skipped,
             parts=question.parts,
             names=names,
+            first_row=first_row,
+            ignores_template=self._ignores_template(rows[0], samples[0]),
         )
         check_samples(study, rows)
         return study
+
+    def _as_read(self, rows: Sequence[Row], question: Question) -> Sequence[Row]:
+        """The rows with the text that the model reads: through its chat template, if they are a chat."""
+        if not question.chat and not any(row.messages or row.counterfactual_messages for row in rows):
+            return rows
+        if self.chat_template is None:
+            # Offline, this says so if the cache cannot tell whether there is one.
+            self.checkpoint.optional(CHAT_TEMPLATE)
+            raise ValueError(f"{self.checkpoint.name} has no chat template, so it takes only plain prompts")
+        return through_template(rows, self.chat_template, question.verbatim)
+
+    def _ignores_template(self, row: Row, sample: Sample) -> bool:
+        if row.said is not None or not isinstance(row.prompt, str) or self.chat_template is None:
+            return False
+        # A prompt with special tokens after its first has been written out in the template's form.
+        return self.tokenizer.added_ids.isdisjoint(sample.prompt.tokens[1:])
 
     def _with_arrays(self, study: Study, arrays: GivenArrays) -> Study:
         if study.ablation != "mean":
@@ -160,6 +205,7 @@ class ModelDescription:
         try:
             # Answers are read where a mean is over their tokens too.
             answers = study.ablation == "template" or study.task == "seq2seq" or not rows[0].prompt
+            rows = self._as_read(rows, replace(question, chat="chat" in study.settings))
             samples = tuple(tokenize(rows, answers, counterfactuals=False))
             numbers = tuple(row.number for row in rows)
             other = replace(study, samples=samples, metric="logprob", row_numbers=numbers, skipped=[])

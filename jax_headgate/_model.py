@@ -1,6 +1,7 @@
 """`Model`: a pretrained checkpoint, ready to run."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -8,12 +9,14 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from ._checkpoints.pruned import check_destination
 from ._description import ModelDescription, ModelName
 from ._engine import Devices, Options
-from ._experiment import Experiment, experiment_of
+from ._experiment import Experiment, experiment_of, pretrained
 from ._files import locked
+from ._generation import Sampling, check_lengths, checked_gates, continuations
 from ._given import GivenArrays, are_arrays
 from ._heads import Values
 from ._layout import HeadNames, Layout, checked_parts, count_of
@@ -22,6 +25,7 @@ from ._packing.source import PromptSource
 from ._programs import compiled
 from ._prompts import Prompts, Wanted, read_reference, read_rows
 from ._prompts.custom import MetricFunction
+from ._prompts.doubts import doubts_of_prompts
 from ._prompts.study import Question, Study
 from ._pytrees import node, static
 from ._references import WITH_MEANS, choose_ablation
@@ -89,6 +93,7 @@ class Model:
         parts: str | Sequence[str] = "head",
         restore: bool = False,
         reference: Prompts | GivenArrays | None = None,
+        chat: bool = False,
         bos: bool = False,
         verbatim: bool = False,
         columns: Mapping[str, str | int] | None = None,
@@ -116,6 +121,7 @@ class Model:
                 list or as in `"head,mlp"`; or else `"edge"`.
             restore: run each counterfactual, and patch from its prompt.
             reference: other prompts to take means over, read with the same `columns`; or arrays, as for `Experiment`.
+            chat: put each prompt through the model's chat template, as a user's turn. Messages always go through it.
             bos: begin each prompt with the beginning-of-sequence token, if the tokenizer does not.
             verbatim: take the space between prompt and answer exactly as written.
             columns, token_ids, prompt, encoding: as for `read_prompts`.
@@ -125,13 +131,67 @@ class Model:
         """
         options = Options.checked(memory, devices, progress, resume)
         ablation = choose_ablation(ablation, restore, reference is not None)
-        question = Question(ablation, metric, bos, verbatim, checked_parts(parts), restore)
+        question = Question(ablation, metric, bos, verbatim, checked_parts(parts), restore, chat)
         wanted = Wanted.checked(columns, token_ids, prompt)
         rows, skipped = read_rows(prompts, wanted, encoding, skip_bad_rows)
         if reference is not None and not are_arrays(reference):
             reference = read_reference(cast(Prompts, reference), wanted, encoding)
         study = self._description.study(rows, question, skipped if skip_bad_rows else None, cast(Any, reference))
         return experiment_on(self._network, study, options)
+
+    def generate(
+        self,
+        prompts: Prompts,
+        gates: ArrayLike | None = None,
+        max_new_tokens: int = 32,
+        *,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        ablation: str | None = None,
+        reference: Prompts | GivenArrays | None = None,
+        chat: bool = False,
+        bos: bool = False,
+        verbatim: bool = False,
+        columns: Mapping[str, str | int] | None = None,
+        token_ids: bool = False,
+        prompt: str | None = None,
+        encoding: str | None = None,
+        memory: int | None = None,
+    ) -> list[str] | list[list[str]]:
+        """The text that the model writes after each prompt, up to its end token, without special tokens.
+
+        >>> model = hg.load_model(CHECKPOINT)
+        >>> stack = [model.layout.gates(), model.layout.gates(off="0.*")]
+        >>> [len(texts) for texts in model.generate(["w5 w6", "w7 w8 w9"], stack, max_new_tokens=4)]
+        [2, 2]
+
+        Args:
+            prompts: a list of texts, or anything else that `read_prompts` takes or returns.
+            gates: `(layers, heads)`, which act at every token. A stack of them gives a list of texts for each.
+            temperature: 0 takes the likeliest token. The checkpoint's own settings for sampling are not used.
+            top_p: sample only from the likeliest tokens that together have this much probability.
+            seed: all sets of gates draw the same random numbers.
+            ablation: `"zero"`, or `"mean"`, over the tokens of the prompts or of `reference`.
+            reference, chat, bos, verbatim, columns, token_ids, prompt, encoding, memory: as for `experiment`.
+        """
+        description, sampling = self._description, Sampling.checked(temperature, top_p, seed)
+        stack, is_stack = checked_gates(gates, self.layout)
+        options, wanted = Options.checked(memory, None, False, None), Wanted.checked(columns, token_ids, prompt)
+        rows = description.rows_to_continue(read_rows(prompts, wanted, encoding, skip_bad=False)[0])
+        if reference is not None and not are_arrays(reference):
+            reference = description.rows_to_continue(read_reference(cast(Prompts, reference), wanted, encoding))
+        ablation = choose_ablation(ablation, False, reference is not None)
+        question = Question.to_continue(rows, ablation, bos, verbatim, chat)
+        study = description.study(rows, question, None, cast(Any, reference))
+        check_lengths(self._network, study, max_new_tokens)
+        for doubt in doubts_of_prompts(study):
+            warnings.warn(doubt, stacklevel=2)
+
+        source, devices = pretrained(experiment_on(self._network, study, options), "generate")
+        found = continuations(source, devices, stack, max_new_tokens, description.end_tokens, sampling)
+        texts = [[description.tokenizer.decode(one.tokens, special=False) for one in each] for each in found]
+        return texts if is_stack else texts[0]
 
     def __repr__(self) -> str:
         name = self._description.checkpoint.name

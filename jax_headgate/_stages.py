@@ -202,6 +202,9 @@ class Source(Protocol):
     def position_tokens(self) -> list[str] | None:
         """The first example's token at each index of the position axis, if that is known."""
 
+    def task(self) -> Mapping[str, object]:
+        """What a report can say of the metric and of one example, as JSON values."""
+
     def doubts(self, baseline: np.ndarray) -> list[str]:
         """Warnings about a model whose metric, with nothing changed, is `baseline`."""
 

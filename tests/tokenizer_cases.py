@@ -46,6 +46,8 @@ CASES = {
     "llama, legacy": ("llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}, []),
     "llama, no prefix": ("llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}, []),
     "mistral": ("mistral", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, []),
+    "phi3": ("phi3", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, []),
+    "mixtral": ("mixtral", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, []),
     "gemma": ("gemma2", {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}, []),
 }
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from .._engine import EVERYWHERE, Configs, Dense, Runner, full_gates
 from .._experiment import Experiment, running
-from .._layout import HeadNames, noun_of
+from .._layout import HeadNames, Layout, noun_of
 from .._scores import Analysis, Scores, register
 from .._scores.axes import Sets
 from .._scores.graph_json import read_graph
@@ -17,7 +17,9 @@ from . import sets
 from .results import summarise
 from .targets import Targets
 
-_ABLATE = register(Analysis("ablate", "Effect of sets of heads", effects_in_run_json=True))
+_ABLATE = register(
+    Analysis("ablate", "Effect of sets of heads", ablated="In each trial, a set of heads", effects_in_run_json=True)
+)
 _MOST_IN_A_LABEL = 12
 
 
@@ -54,11 +56,11 @@ def ablate(
     with running(experiment) as runner:
         # Faithfulness needs one more run, with every head off.
         if gates is None:
-            configs, labels, settings = _of_names(runner, heads, keep, scale, all_off=faithfulness)
+            configs, labels, settings, details = _of_names(runner, heads, keep, scale, all_off=faithfulness)
         else:
-            configs, labels, settings = _of_gates(runner, gates, all_off=faithfulness)
+            configs, labels, settings, details = _of_gates(runner, gates, all_off=faithfulness)
         found = runner.evaluate(configs)
-        effects, details = found.per_example[: len(labels)], {}
+        effects = found.per_example[: len(labels)]
         if faithfulness:
             sets.check_contrast(found.baseline, found.per_example[-1])
             details["faithfulness"] = sets.faithfulness(effects, found.per_example[-1]).tolist()
@@ -74,6 +76,7 @@ class _Trial(NamedTuple):
     configs: Configs
     labels: list[str]
     settings: dict[str, object]
+    details: dict[str, object]
 
 
 def _of_gates(runner: Runner, gates: ArrayLike, all_off: bool) -> _Trial:
@@ -82,7 +85,28 @@ def _of_gates(runner: Runner, gates: ArrayLike, all_off: bool) -> _Trial:
     if not len(stack) or not np.isfinite(stack).all():
         raise ValueError("gates must hold at least one set, and only finite numbers")
     labels = [f"set {index}" for index in range(len(stack))]
-    return _Trial(Dense(np.concatenate([stack, 0 * stack[:1]]) if all_off else stack), labels, {})
+    configs = Dense(np.concatenate([stack, 0 * stack[:1]]) if all_off else stack)
+    return _Trial(configs, labels, {}, {"set_descriptions": [_described(one, runner.layout) for one in stack]})
+
+
+def _described(gates: np.ndarray, layout: Layout) -> str:
+    """What one `(layers, heads, examples, positions)` set of gates does, in a few words."""
+    noun, own = noun_of(layout), gates[layout.present]
+    changed = (own != 1).any(axis=(1, 2))
+
+    def listed(chosen: np.ndarray) -> str:
+        if chosen.sum() > _MOST_IN_A_LABEL:
+            return f"{chosen.sum():,} {noun}s"
+        return " ".join(layout.name(*head) for head in np.argwhere(layout.present)[chosen].tolist())
+
+    if not changed.any():
+        return "nothing changed"
+    if (own[changed] == 0).all():
+        return f"only {listed(~changed)}" if 0 < (~changed).sum() < changed.sum() else f"without {listed(changed)}"
+    values = np.unique(own[own != 1])
+    gate = f"gate {values[0]:g}" if len(values) == 1 else f"gates from {values[0]:.3g} to {values[-1]:.3g}"
+    varies = [name for axis, name in ((2, "positions"), (1, "examples")) if np.ptp(own, axis=axis).any()]
+    return f"{listed(changed)} with {gate}" + (f", at some {' and '.join(varies)}" if varies else "")
 
 
 def _of_names(runner: Runner, heads: HeadNames | None, keep: HeadNames | None, scale: float, all_off: bool) -> _Trial:
@@ -111,4 +135,4 @@ def _of_names(runner: Runner, heads: HeadNames | None, keep: HeadNames | None, s
     )
     label = f"{'without' if keep is None else 'only'} {listed}" + (f", scale {scale:g}" if scale else "")
     off, kept = (names, None) if keep is None else (None, names)
-    return _Trial(configs, [label], {"heads": off, "keep": kept, "scale": scale, **named.spots.settings})
+    return _Trial(configs, [label], {"heads": off, "keep": kept, "scale": scale, **named.spots.settings}, {})

@@ -49,12 +49,26 @@ def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
     ax.legend(frameon=False, fontsize=8)
 
 
+def _conclude(scores: ScoreData) -> str:
+    details, noun = scores.details, noun_of(scores.layout)
+    total = sum(len(layer.heads) for layer in scores.layout.layers)
+    low, high = details.get("faithfulness_interval", [None, None])
+    interval = "" if low is None else f" (95% interval {low:.0%} to {high:.0%})"
+    random = details.get("random_faithfulness")
+    return (
+        f"On prompts that played no part in choosing them, {len(details['heads']):,} of the {total:,} {noun}s keep "
+        f"{details['faithfulness']:.0%}{interval} of what all of them add to the metric."
+    ) + ("" if random is None else f" As many random ones keep {random:z.0%}.")
+
+
 _CIRCUIT = register(
     Analysis(
         "circuit",
         "Circuit",
-        meaning="The effect is the metric with every other head ablated, minus the baseline. Faithfulness is "
-        "(kept - none) / (all - none); above 1 is not better than 1.",
+        meaning="An effect is the metric with only some heads kept, minus the baseline. Faithfulness puts that on a "
+        "scale from 0, with none kept, to 1, with all; above 1 is not better than 1.",
+        ablated="Every head outside the circuit",
+        conclude=_conclude,
         heads_are="kept",
         draw_curve=_draw_curve,
     )

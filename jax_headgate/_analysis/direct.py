@@ -75,7 +75,7 @@ def direct(experiment: Experiment) -> Scores:
 def _check_model(network: Network) -> None:
     readout = network.readout
     if network.task != "causal" or not all(block.after.keeps_sums for block in network.blocks):
-        raise ValueError("direct shares are for decoder-only models, whose last stream is the sum of what parts add")
+        raise ValueError("direct shares are for decoder-only models whose last stream is the sum of what parts add")
     if readout.cap is not None or [isinstance(layer, LayerNorm | RMSNorm) for layer in readout.before] != [True]:
         raise ValueError("this model's logits are capped, or pass through more than a norm, so no shares sum to them")
 

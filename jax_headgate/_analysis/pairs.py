@@ -13,6 +13,7 @@ _PAIRS = register(
     Analysis(
         "pairs",
         "Interactions between heads",
+        ablated="In each trial, one head or a pair of heads",
         meaning="A single head's effect is the metric with it ablated, minus the baseline. A pair's is an "
         "interaction: the effect of both, minus the effect of each alone.",
     )

@@ -13,6 +13,7 @@ _PATHS = register(
     Analysis(
         "paths",
         "Effect of each sender through the receivers",
+        ablated="In each trial, one sender, as the receivers see it,",
         meaning="An effect is the metric with one sender ablated as the receivers see it, and nowhere else, minus the "
         "baseline, averaged over the examples.",
         format_version=2,

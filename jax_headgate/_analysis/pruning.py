@@ -7,7 +7,7 @@ import numpy as np
 
 from .._engine import Runner
 from .._experiment import Experiment, running
-from .._layout import WHOLE_PARTS
+from .._layout import WHOLE_PARTS, noun_of
 from .._scores import Analysis, Scores, reading, register
 from .._scores.axes import Sets
 from .._scores.data import ScoreData
@@ -34,7 +34,25 @@ def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
     ax.legend(frameon=False, fontsize=8)
 
 
-_PRUNING = register(Analysis("prune", "Pruning", heads_are="removed", draw_curve=_draw_curve))
+def _conclude(scores: ScoreData) -> str:
+    curve = scores.details["curve"]
+    return (
+        f"Without the {len(scores.details['heads']):,} least important {noun_of(scores.layout)}s "
+        f"({curve['fractions'][-1]:.0%}), the metric is {curve['metric'][-1]:.3g} on prompts that played no part in "
+        f"choosing them. Without as many random ones, it is {np.mean(curve['random'], axis=0)[-1]:.3g}."
+    )
+
+
+_PRUNING = register(
+    Analysis(
+        "prune",
+        "Pruning",
+        ablated="In each round, a further set of heads",
+        conclude=_conclude,
+        heads_are="removed",
+        draw_curve=_draw_curve,
+    )
+)
 
 
 def least_important(

@@ -62,6 +62,8 @@ def summarise(
     # When restoring, the run that should do the task is the one that is patched in.
     doubts = runner.doubts(other if runner.settings.get("restore") else baseline)
     settings = {**runner.settings, **(settings or {}), "devices": runner.count_devices()}
+    task = runner.task()
+    details = {**({"task": task} if task else {}), **(details or {})}
     return Scores(
         analysis=analysis.name,
         layout=layout or runner.layout,
@@ -74,7 +76,7 @@ def summarise(
         examples=runner.examples if examples is None else tuple(runner.examples[index] for index in examples),
         labels=tuple(labels),
         settings={name: value for name, value in settings.items() if name != "ablation" or not analysis.quantity},
-        details={**(details or {}), **_gap(baseline, other), "warnings": [*warnings, *doubts]},
+        details={**details, **_gap(baseline, other), "warnings": [*warnings, *doubts]},
     )
 
 

@@ -17,6 +17,7 @@ _SHAPLEY = register(
     Analysis(
         "shapley",
         "Shapley value of each head",
+        ablated="In each trial, a subset of the studied heads",
         meaning="A Shapley value is a head's share of the effect of ablating all the studied heads.",
         may_estimate=True,
     )

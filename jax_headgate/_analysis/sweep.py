@@ -14,7 +14,9 @@ from .results import check_room, head_map, summarise, summarise_each
 from .targets import Spots, Targets
 
 _SWEEP = register(Analysis("sweep", "Effect of each head"))
-_POSITIONS = register(Analysis("positions", "Effect of each head by position"))
+_POSITIONS = register(
+    Analysis("positions", "Effect of each head by position", ablated="In each trial, one head at one token")
+)
 
 MOST_EDGES = 1_000_000
 _FEWER = 'choose some with `only=`, as in `only="*->out"`, or use rank'

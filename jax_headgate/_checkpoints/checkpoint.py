@@ -25,8 +25,9 @@ TOKENIZER_FILES = (
 FLOAT_TYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHTS_SETTING = "transformers_weights"
+GENERATION, CHAT_TEMPLATE = "generation_config.json", "chat_template.jinja"
 # Where a model's tensors are not under its own type's name.
-_PREFIXES = {"gpt2": "transformer", "xlm-roberta": "roberta"}
+_PREFIXES = {"gpt2": "transformer", "gpt_neo": "transformer", "gptj": "transformer", "xlm-roberta": "roberta"}
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,22 @@ class Checkpoint:
             return list(map(self._fetch, sorted(set(read_json(self._fetch(first)).get("weight_map", {}).values()))))
         return [self._fetch(first)]
 
+    def optional(self, name: str) -> Path | None:
+        """A small file that few uses need, and so is fetched only now; `None` if the checkpoint has none."""
+        return self._fetch(name) if self._has(name) else None
+
+    def end_tokens(self) -> tuple[int, ...]:
+        """The ids at which generation stops. A chat model's end of turn is often only in its generation config."""
+        path = self.optional(GENERATION)
+        for settings in (read_json(path) if path else {}, self.config, self.config.get("text_config") or {}):
+            named = settings.get("eos_token_id")
+            if named is not None:
+                ids = tuple(named) if isinstance(named, list) else (named,)
+                if not all(isinstance(id_, int) for id_ in ids):
+                    raise ValueError(f"the setting eos_token_id of {self.name} must be token ids, not {named!r}")
+                return ids
+        return ()
+
     def _has(self, name: str) -> bool:
         return (self.folder / name).is_file() if self._repository is None else self._repository.has(name)
 
@@ -115,6 +132,8 @@ class Checkpoint:
             with _open(file) as handle:
                 for name in handle.keys():  # noqa: SIM118 (not a dict)
                     plain = name.removeprefix(f"{_PREFIXES.get(kind, kind)}.").removeprefix("model.")
+                    # A multimodal checkpoint has this on either side of `model.`.
+                    plain = plain.removeprefix("language_model.").removeprefix("model.")
                     for old, new in (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias")):
                         plain = plain.replace(old, new)
                     header = handle.get_slice(name)

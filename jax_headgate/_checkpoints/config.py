@@ -18,7 +18,7 @@ _STRUCTURAL = re.compile(
     r"rope|rotary|att(n|ention)|norm|window|cap|alibi|expert|moe|quant|scal|bias|head|layer|position|residual"
     r"|activation|clip|multipl|is_decoder|causal|auto_map"
 )
-_HARMLESS = re.compile(r"drop|^_|^output_|^summary_|^pooler_|implementation")
+_HARMLESS = re.compile(r"drop|^_|^output_|^summary_|^pooler_|^vision_|projector|implementation")
 _REQUIRED = object()
 
 
@@ -58,6 +58,21 @@ class Config:
         if default is _REQUIRED and not (isinstance(value, int) and value > 0):
             raise ValueError(f"the config setting {name} must be a whole number of at least 1, not {value!r}")
         return value
+
+    def assume(self, **defaults: Setting) -> None:
+        """Fill in settings that a config may leave out, because `transformers` has them as its defaults."""
+        self._settings = {**defaults, **self._settings}
+        self._read.update(defaults)
+
+    def open_text_part(self) -> str | None:
+        """From now on, read a multimodal checkpoint's language model. Returns the `model_type` that it declares."""
+        outer, text = self._settings, self.get("text_config", None)
+        if not isinstance(text, dict):
+            raise ValueError("config.json has no text_config")
+        # The whole model has the output matrix, so its word on tying counts.
+        whole = {"model_type": outer["model_type"], "tie_word_embeddings": outer.get("tie_word_embeddings", True)}
+        self._settings = {**outer, **text, **whole, "architectures": None}
+        return text.get("model_type")
 
     def require(self, name: str, *allowed: Setting) -> None:
         """Refuse a setting unless it is absent or one of `allowed`."""

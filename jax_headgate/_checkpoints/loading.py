@@ -39,14 +39,17 @@ def materialise(
     With `shard=None`, the weights are split over the local devices only if one cannot hold them.
     """
     types = {tensor: _held_as(tensor, store, precision) for tensor in jax.tree.leaves(placeholders)}
-    sizes = {tensor.name: math.prod(tensor.shape) * dtype.itemsize for tensor, dtype in types.items()}
+    sizes = {tensor.name: math.prod(tensor.whole_shape) * dtype.itemsize for tensor, dtype in types.items()}
     mesh = _mesh(sum(sizes.values()), precision, shard, memory)
     # A fused weight and its bias are each wanted three times running.
     read_fused = lru_cache(maxsize=3)(store.read)
 
     @cache  # Tied tensors become one array.
     def place(tensor: Tensor) -> jax.Array:
-        stored = read_fused(tensor.name) if tensor.part else store.read(tensor.name)
+        if tensor.stack:
+            stored = np.stack(list(map(store.read, tensor.stack)))
+        else:
+            stored = read_fused(tensor.name) if tensor.part or tensor.rows else store.read(tensor.name)
         array = tensor.view(stored).astype(types[tensor], copy=False)
         return jax.block_until_ready(jax.device_put(array, mesh and _sharding(mesh, array.shape, tensor.shard_axis)))
 
@@ -69,7 +72,7 @@ def hollow(placeholders: Tree, store: Store, precision: Precision) -> Tree:
 
     @cache
     def make(tensor: Tensor) -> Hollow:
-        return Hollow.of(tensor.view(Hollow.of(tensor.shape, bool)).shape, _held_as(tensor, store, precision))
+        return Hollow.of(tensor.view(Hollow.of(tensor.whole_shape, bool)).shape, _held_as(tensor, store, precision))
 
     return jax.tree.map(make, placeholders)
 

@@ -5,18 +5,19 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
 
 from .._files import OWN_NAMES, staged
 from .._pytrees import PyTree
-from .checkpoint import INDEX, TOKENIZER_FILES, WEIGHTS, WEIGHTS_SETTING, Checkpoint
+from .checkpoint import CHAT_TEMPLATE, GENERATION, INDEX, TOKENIZER_FILES, WEIGHTS, WEIGHTS_SETTING, Checkpoint
 from .config import PRUNING_FORMAT, PRUNING_KEY, Setting, read_json
 from .tensors import HeadAxis, Tensor
 
 # Files that are not ours, but that `transformers` expects beside a checkpoint.
-_COPIED = (*TOKENIZER_FILES, "generation_config.json", "spiece.model", "tokenizer.model", "chat_template.jinja")
+_COPIED = (*TOKENIZER_FILES, GENERATION, CHAT_TEMPLATE, "spiece.model", "tokenizer.model")
 
 
 def check_destination(checkpoint: Checkpoint, folder: Path, empty: bool = True) -> None:
@@ -55,11 +56,14 @@ def write_pruned(
             if stored.file == file:
                 array = checkpoint.read(name)
                 if name in before:
-                    (old, is_output), (new, _) = before[name], after[name]
-                    # At full size, zeroing a head's rows of the output projection is enough.
-                    array = _select(array, old, new if is_output or not full_size else old, full_size)
+                    pieces = zip(before[name], after[name])
+                    array = np.concatenate([_select(array, old, new, full_size) for old, new in pieces])
                 yield stored.name, np.asarray(array, order="C")
 
+    # Pruning works offline without these.
+    with suppress(ConnectionError):
+        for name in (GENERATION, CHAT_TEMPLATE):
+            checkpoint.optional(name)
     with staged(folder, replacing=[path.name for path in model_files(folder)], last="config.json") as staging:
         _write_weights({name: tensors(file) for name, file in zip(names, checkpoint.files)}, staging)
         for name in _COPIED:
@@ -86,15 +90,21 @@ def _write_weights(files: Mapping[str, Iterator[tuple[str, np.ndarray]]], folder
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": file_of}, indent=2))
 
 
-def _with_heads(placeholders: PyTree) -> dict[str, tuple[HeadAxis, bool]]:
-    """Each stored tensor that has a head axis, and whether it is an output projection."""
-    tensors: list[Tensor] = jax.tree.leaves(placeholders)
-    return {tensor.name: (tensor.heads, tensor.projection) for tensor in tensors if tensor.heads}
+def _with_heads(placeholders: PyTree) -> dict[str, list[Tensor]]:
+    """Each stored tensor that has a head axis: whole, or as the ranges of rows that make it up, in order."""
+    found: dict[str, list[Tensor]] = {}
+    for tensor in jax.tree.leaves(placeholders):
+        if tensor.heads and (tensor.rows or tensor.name not in found):
+            found.setdefault(tensor.name, []).append(tensor)
+    return found
 
 
-def _select(array: np.ndarray, old: HeadAxis, new: HeadAxis, full_size: bool) -> np.ndarray:
-    """The heads of `new`, from an array with those of `old`: alone, or among zeros for all the others."""
-    chosen = old.unfold(array)[:, [old.numbers.index(head) for head in new.numbers]]
+def _select(array: np.ndarray, before: Tensor, after: Tensor, full_size: bool) -> np.ndarray:
+    """The heads of `after`, from an array with those of `before`: alone, or among zeros for all the others."""
+    # At full size, zeroing a head's rows of the output projection is enough.
+    wanted = before if full_size and not before.projection else after
+    old, new = cast(HeadAxis, before.heads), cast(HeadAxis, wanted.heads)
+    chosen = old.unfold(before.own_rows(array))[:, [old.numbers.index(head) for head in new.numbers]]
     if not full_size:
         return new.fold(chosen)
     whole = np.zeros((chosen.shape[0], new.full, *chosen.shape[2:]), chosen.dtype)

@@ -14,15 +14,26 @@ Json = dict[str, Setting]
 _CLASS_OF_MODEL = {
     "bert": "Bert",
     "distilbert": "Bert",
+    "gemma": "Gemma",
     "gemma2": "Gemma",
+    "gemma3": "Gemma",
     "gemma3_text": "Gemma",
     "gpt2": "GPT2",
+    "gpt_neo": "GPT2",
     "gpt_neox": "GPTNeoX",
+    "gptj": "GPT2",
+    "opt": "GPT2",
     "qwen2": "Qwen2",
     "qwen3": "Qwen2",
+    "qwen3_moe": "Qwen2",
     "roberta": "Roberta",
     "t5": "T5",
     "xlm-roberta": "XLMRoberta",
+}
+# `transformers` distrusts the class that these kinds of model declare.
+_OVERRULED = {
+    "qwen2": "Qwen2",
+    **dict.fromkeys(("ministral", "ministral3", "mistral", "mistral3", "mixtral", "olmo2", "olmo3", "phi3")),
 }
 # These use `tokenizer.json` as it is.
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")
@@ -100,8 +111,7 @@ class TokenizerFiles:
         model_type = config.get("model_type", "")
         declared = self.settings.get("tokenizer_class") or config.get("tokenizer_class")
         name = declared.removesuffix("Fast").removesuffix("Tokenizer") if declared else _CLASS_OF_MODEL.get(model_type)
-        # `transformers` distrusts the class that these two kinds of model declare.
-        name = {"qwen2": "Qwen2", "mistral": None}.get(model_type, name)
+        name = _OVERRULED.get(model_type, name)
         if name is not None and name not in (*_RECIPES, *_PLAIN_CLASSES):
             raise ValueError(
                 f"the tokenizer class {declared} is not implemented; if tokenizer.json alone describes it, set "

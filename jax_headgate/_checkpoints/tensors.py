@@ -13,6 +13,7 @@ from .checkpoint import FLOAT_TYPES, Checkpoint
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.(position|token_type)_ids$|^pooler\.|^cls\.seq_relationship\."
     r"|^(cls\.predictions|lm_head)\.bias$|^(en|de)coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"
+    r"|^(vision_tower|multi_modal_projector)\."
 )
 
 
@@ -51,12 +52,29 @@ class Tensor:
     """Wanted as `(head, dim, width)`."""
     columns: tuple[int, ...] | None = None
     """The only ones that are wanted."""
+    rows: tuple[int, int] | None = None
+    """Where the wanted ones start and stop, in a fused projection whose parts may differ in size."""
+    stack: tuple[str, ...] = ()
+    """The names of several of this shape, `name` first, which are wanted as one array."""
     shard_axis: int = 0
     makes_scores: bool = False
     """It projects to queries or keys."""
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.stack or (self.name,)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """Of all that is read for it."""
+        return (len(self.stack), *self.shape) if self.stack else self.shape
+
+    def own_rows(self, stored: np.ndarray) -> np.ndarray:
+        return stored if self.rows is None else stored[slice(*self.rows)]
+
     def view(self, stored: np.ndarray) -> np.ndarray:
         """The array that the network wants, from the stored one."""
+        stored = self.own_rows(stored)
         if self.heads and self.projection:
             return self.heads.unfold(stored)[0, :, 0]
         if self.heads and self.part:
@@ -67,7 +85,7 @@ class Tensor:
 
 def check_tensors(placeholders: PyTree, checkpoint: Checkpoint) -> None:
     """Refuse a checkpoint that is not exactly what its config describes."""
-    wanted = {tensor.name: tensor.shape for tensor in jax.tree.leaves(placeholders)}
+    wanted = {name: tensor.shape for tensor in jax.tree.leaves(placeholders) for name in tensor.names}
     for name, shape in wanted.items():
         stored = checkpoint.tensors.get(name)
         if stored is None:

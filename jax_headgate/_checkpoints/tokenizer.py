@@ -27,19 +27,25 @@ class Tokenizer:
                     raise ValueError(f"the added token {content!r} cannot have the id {token['id']} that it lists")
         except Exception as error:  # `tokenizers` raises plain exceptions.
             raise ValueError(f"cannot load the tokenizer in {folder}: {error}") from None
-        self._settings, self._added_ids = files.settings, {token["id"] for token in files.added.values()}
+        self.settings, self.added_ids = files.settings, {token["id"] for token in files.added.values()}
         self._pairs_as_tuple = self._tokenizer is not tokenizer
         self.unknown: int | None = self.special("unk_token", "[UNK]", "<unk>")
 
     def special(self, setting: str, *usual: str) -> int | None:
         """The id of the token that the settings name, else of the first of `usual` that exists."""
-        named = self._settings.get(setting)
+        named = self.settings.get(setting)
         names = [named["content"] if isinstance(named, dict) else named] if named else usual
         return next((id_ for id_ in map(self._tokenizer.token_to_id, names) if id_ is not None), None)
 
+    def named_tokens(self) -> dict[str, str]:
+        """The text of each special token, by a name such as `bos_token`."""
+        named = {name: token for name, token in self.settings.items() if name.endswith("_token")}
+        texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
+
     def ordinary_ids(self, count: int) -> list[int]:
         """Those below `count` that stand for text. A model may have spare rows, and special tokens."""
-        return [id_ for id_ in range(count) if id_ not in self._added_ids and self._tokenizer.id_to_token(id_)]
+        return [id_ for id_ in range(count) if id_ not in self.added_ids and self._tokenizer.id_to_token(id_)]
 
     def encode(self, text: str, pair: str | None = None) -> tuple[Ids, Ids]:
         """Ids with the tokenizer's special tokens, and each one's segment."""
@@ -51,8 +57,8 @@ class Tokenizer:
         """Ids with no special tokens added."""
         return tuple(map(int, self._tokenizer.encode(text, add_special_tokens=False).ids))
 
-    def decode(self, ids: Ids) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=False)
+    def decode(self, ids: Ids, special: bool = True) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=not special)
 
     def spell(self, id_: int) -> str:
         """One token's text. Decoding would drop a word-start marker, and show a lone one as nothing."""

@@ -39,15 +39,16 @@ _INCIDENTAL |= {"reference", "graph"}
 class Job:
     """It does what `load_model` and `Model.experiment` do, but checks the prompts before it reads any weights."""
 
-    def __init__(self, args: argparse.Namespace, also: object = None) -> None:
+    def __init__(self, args: argparse.Namespace, also: object = None, generates: bool = False) -> None:
         """`also` is whatever else the numbers depend on, such as the contents of a file that `args` names."""
-        self.args = args
+        self.args, self._generates = args, generates
         if args.distributed is not None:
             jax.distributed.initialize(*args.distributed)
         if args.prompts is None and Path(args.model).suffix.lower() in SUFFIXES:
             raise ValueError(f"name the model before the prompts: headgate {args.name} gpt2 {args.model}")
         args.ablate = choose_ablation(args.ablate, args.restore, args.reference is not None)
-        question = Question(args.ablate, args.metric, args.bos, args.verbatim, checked_parts(args.parts), args.restore)
+        parts = checked_parts(args.parts)
+        question = Question(args.ablate, args.metric, args.bos, args.verbatim, parts, args.restore, args.chat)
         self._wanted = Wanted.checked(args.columns, args.token_ids, args.prompt)
         rows, skipped = self._read(args.prompts or BUNDLED_PROMPTS)
         reference = None if args.reference is None else read_reference(args.reference, self._wanted, args.encoding)
@@ -61,7 +62,14 @@ class Job:
 
         self.description = ModelDescription(args.model, args.revision)
         self.layout = self.description.layout(question.parts)
+        answers = {row.number: row.answers for row in rows}
+        if generates:
+            rows = self.description.rows_to_continue(rows)
+            reference = reference and self.description.rows_to_continue(reference)
+            question = Question.to_continue(rows, args.ablate, args.bos, args.verbatim, args.chat)
         self.study = self.description.study(rows, question, skipped if args.skip_bad_rows else None, reference)
+        self.answers = [answers[number] for number in self.study.row_numbers]
+        """Of each example, as they were written."""
         self.holdout: float | Sequence[int] = getattr(args, "holdout", 0.0)
         """A fraction, or the indices of the rows from `--test`."""
         if getattr(args, "test", None):
@@ -70,7 +78,7 @@ class Job:
         asked = sorted(item for item in vars(args).items() if item[0] not in _INCIDENTAL)
         model = self.description.checkpoint.identity()
         others = self.study.reference.samples if isinstance(self.study.reference, Study) else None
-        inputs = self.study.samples, self.study.names, others
+        inputs = self.study.samples, self.study.names, others, self.answers if generates else None
         self.request = digest(__version__, asked, model, inputs, self.holdout, also).hex()[:12]
         """The run's name: equal for two commands only if they would give the same numbers."""
         self.folder = Path(args.out or f"headgate-{args.name}-{self.request[:6]}").expanduser()
@@ -97,6 +105,7 @@ class Job:
         analyse: Callable[[Experiment], Scores],
         store: Callable[[Scores], None] = lambda _: None,
         replaced: Sequence[Path] = (),
+        show: Callable[[Scores], str] = str,
     ) -> None:
         """`store` writes files of the command's own, in place of `replaced`."""
         args, is_first = self.args, jax.process_index() == 0
@@ -110,10 +119,10 @@ class Job:
                 scores = replace(scores, settings={**scores.settings, **origin})
                 if is_first:
                     store(scores)
-                    save_run(scores, self.folder, command=args.command, overwrite=True)
+                    save_run(scores, self.folder, command=args.command, overwrite=True, experiment=experiment)
         # Last, so that a closed pipe cannot cost the files.
         if is_first:
-            print(f"{scores}\nwrote {self.folder / 'report.html'}")
+            print(f"{show(scores)}\nwrote {self.folder / 'report.html'}")
 
     def _load(self, analyse: Callable[[Experiment], object]) -> Network:
         """Read the weights. Meanwhile, other threads compile the analysis and import what its report needs."""
@@ -123,12 +132,12 @@ class Job:
         try:
             rehearsal = None
             # Programs for several devices are compiled as each meets them.
-            if jax.device_count() == 1:
+            if jax.device_count() == 1 and not self._generates:
                 rehearsal = pool.submit(rehearse, lambda: analyse(experiment_on(hollow, self.study, options)), pool)
             network = self.description.load(args.dtype, args.shard, args.memory)
             if rehearsal is not None:
                 rehearsal.result()
-            for name in ("jax_headgate._scores.plots", "scipy.special"):
+            for name in ("jax_headgate._scores.plots", "scipy.stats"):
                 pool.submit(importlib.import_module, name)
             return network
         finally:

@@ -15,11 +15,41 @@ import jax
 
 from .._interrupts import insistent_interrupts
 from .._version import __version__
-from . import ablate, attention, circuit, direct, heads, pairs, paths, prune, rank, shapley, sweep
+from . import (
+    ablate,
+    attention,
+    circuit,
+    compare,
+    direct,
+    generate,
+    heads,
+    pairs,
+    paths,
+    prune,
+    rank,
+    report,
+    shapley,
+    sweep,
+)
 from .cache import use_compile_cache
 from .flags import with_flags
 
-_COMMANDS = sweep, ablate, rank, pairs, shapley, paths, circuit, direct, attention, prune, heads
+_COMMANDS = (
+    sweep,
+    ablate,
+    rank,
+    pairs,
+    shapley,
+    paths,
+    circuit,
+    direct,
+    attention,
+    generate,
+    prune,
+    heads,
+    compare,
+    report,
+)
 
 
 class _Parser(argparse.ArgumentParser):

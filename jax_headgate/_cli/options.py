@@ -10,8 +10,8 @@ DEFAULT_MODEL = "openai-community/gpt2"
 MODEL_HELP = "a name on the Hugging Face hub, or a folder"
 
 
-def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
-    """With `defaults`, MODEL and PROMPTS may be left out."""
+def add_common(parser: argparse.ArgumentParser, defaults: bool = True, scored: bool = True) -> None:
+    """With `defaults`, MODEL and PROMPTS may be left out. A command that is not `scored` gates heads on one device."""
     if defaults:
         parser.add_argument(
             "model", metavar="MODEL", nargs="?", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: GPT-2)"
@@ -24,20 +24,18 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
     )
 
     add = parser.add_argument_group("experiment").add_argument
-    add("--ablate", choices=ABLATIONS, help="what stands in for a head (default: zero)")
-    add(
-        "--parts",
-        default="head",
-        help="what has gates: any of head, mlp, resid, q, k, v and pattern, such as head,mlp; or edge (default: head)",
-    )
-    add("--restore", action="store_true", help="run each counterfactual, and patch from its prompt")
+    ablations = ABLATIONS if scored else ("zero", "mean")
+    add("--ablate", choices=ablations, help="what stands in for a head (default: zero)")
     add("--reference", metavar="FILE", help="take means over these prompts instead")
-    add(
-        "--metric",
-        choices=METRICS,
-        default="logprob",
-        help="default: the answer's log-probability minus the wrong one's",
-    )
+    if scored:
+        parts = "any of head, mlp, resid, q, k, v and pattern, such as head,mlp; or edge"
+        add("--parts", default="head", help=f"what has gates: {parts} (default: head)")
+        add("--restore", action="store_true", help="run each counterfactual, and patch from its prompt")
+        usual = "the answer's log-probability minus the wrong one's"
+        add("--metric", choices=METRICS, default="logprob", help=f"default: {usual}")
+    else:
+        parser.set_defaults(parts="head", restore=False, metric="kl", devices=None, distributed=None)
+    add("--chat", action="store_true", help="put each prompt through the model's chat template, as a user's turn")
     add("--bos", action="store_true", help="begin each prompt with the beginning-of-sequence token")
     add("--verbatim", action="store_true", help="take the space between prompt and answer exactly as written")
     add(
@@ -64,13 +62,15 @@ def add_common(parser: argparse.ArgumentParser, defaults: bool = True) -> None:
     add("--revision", help="a branch, tag or commit on the hub")
     add("--dtype", choices=("float32", "bfloat16"), default="float32", help="default: float32")
     add("--memory", type=_size, metavar="SIZE", help="to use on each device, weights included, such as 4GiB")
-    add("--devices", type=positive, metavar="N", help="how many local devices to use (default: all)")
     add(
         "--shard",
         action="store_true",
         default=None,
         help="split the weights over all local devices, even if they fit one",
     )
+    if not scored:
+        return
+    add("--devices", type=positive, metavar="N", help="how many local devices to use (default: all)")
     add(
         "--distributed",
         nargs="?",

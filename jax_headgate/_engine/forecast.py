@@ -2,12 +2,15 @@
 
 import logging
 import threading
+from statistics import median
 from time import monotonic
 
 import jax
 
-# The pace is measured over this many seconds and pieces of work, after the first pieces have compiled the programs.
-_SECONDS_MEASURED, _PIECES_MEASURED, _PIECES_IGNORED = 4, 6, 2
+# The pace is measured over this many pieces of work, after the first have compiled the programs.
+_PIECES_MEASURED, _PIECES_IGNORED = 6, 2
+# Threads often finish together. A piece is all that finishes in at least this many seconds, so that they count as one.
+_SHORTEST_PIECE = 1
 _WORTH_SAYING = 60
 
 
@@ -15,7 +18,8 @@ class Forecast:
     def __init__(self, label: str, total: float) -> None:
         """With no `label`, it says nothing."""
         self._label, self._left = label if jax.process_index() == 0 else "", total
-        self._latest = monotonic()
+        self._began, self._amount = monotonic(), 0.0
+        """Of the present piece."""
         self._pieces: list[tuple[float, float]] = []
         """The seconds and the amount of each."""
         self._lock = threading.Lock()
@@ -25,16 +29,19 @@ class Forecast:
         with self._lock:
             now = monotonic()
             self._left -= amount
-            if self._label and not recalled:
-                self._pieces.append((now - self._latest, amount))
-                self._consider(self._pieces[_PIECES_IGNORED:])
-            self._latest = now
+            self._amount += amount
+            if recalled or now - self._began >= _SHORTEST_PIECE:
+                if self._label and not recalled:
+                    self._pieces.append((now - self._began, self._amount))
+                    self._consider(self._pieces[_PIECES_IGNORED:])
+                self._began, self._amount = now, 0.0
 
     def _consider(self, pieces: list[tuple[float, float]]) -> None:
-        if len(pieces) < _PIECES_MEASURED or sum(seconds for seconds, _ in pieces) < _SECONDS_MEASURED:
+        if len(pieces) < _PIECES_MEASURED:
             return
-        # A piece that had to compile takes far longer than its like, so the slowest third is left out.
-        usual = sorted(pieces, key=lambda piece: piece[0] / piece[1])[: 2 * len(pieces) // 3]
+        # A piece that had to compile takes far longer than its like.
+        typical = median(seconds / amount for seconds, amount in pieces)
+        usual = [(seconds, amount) for seconds, amount in pieces if seconds / amount <= 3 * typical]
         seconds = self._left * sum(seconds for seconds, _ in usual) / sum(amount for _, amount in usual)
         if seconds > _WORTH_SAYING:
             logging.getLogger("jax_headgate").warning("%s: about %s to go", self._label, _duration(seconds))

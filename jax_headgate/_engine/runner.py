@@ -94,6 +94,10 @@ class Runner:
         """The first example's token at each position, if the experiment has any."""
         return self._context.source.position_tokens()
 
+    def task(self) -> Mapping[str, object]:
+        """What a report can say of the metric and of one example."""
+        return self._context.source.task()
+
     def doubts(self, baseline: np.ndarray) -> list[str]:
         """Warnings about a model whose metric, with nothing changed, is `baseline`."""
         return self._context.source.doubts(baseline)

@@ -4,8 +4,9 @@ A family describes a `Network` whose leaves are `Tensor` placeholders, without r
 description lists heads, counts bytes, loads, and prunes.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 import jax
@@ -17,7 +18,7 @@ from .._layout import DEFAULT_STACK, Layer
 from .._precision import Matrix, Precision
 from .attention.layer import Attention
 from .attention.positions import Rotary, rotary
-from .layers import ACTIVATIONS, Activation, After, LayerNorm, Linear
+from .layers import ACTIVATIONS, Activation, After, LayerNorm, Linear, NormAcrossHeads, RMSNorm
 from .network import Block, Network
 
 Weight = TypeVar("Weight", Matrix, jax.Array)
@@ -49,6 +50,18 @@ class NetworkBuilder:
     def linear(self, name: str, n_in: int, n_out: int, bias: bool = True) -> Linear:
         weight = self._matrix(self._weight(name, n_in, n_out))
         return Linear(weight, self.vector(f"{name}.bias", n_out) if bias else None, self.input_axis)
+
+    def halves(self, name: str, n_in: int, n_out: int) -> tuple[Linear, Linear]:
+        """Two linear layers of `n_out` outputs each, which are stored one above the other."""
+        both = self._weight(name, n_in, 2 * n_out)
+        first, second = (Linear(self._matrix(replace(both, rows=(start, start + n_out)))) for start in (0, n_out))
+        return first, second
+
+    def stacked(self, names: Sequence[str], n_in: int, n_out: int) -> Linear:
+        """Linear layers of one shape, as one whose weight has a first axis for them."""
+        first = self._weight(names[0], n_in, n_out)
+        stack = tuple(f"{name}.weight" for name in names)
+        return Linear(self._matrix(replace(first, stack=stack, shard_axis=first.shard_axis + 1)))
 
     def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
         return LayerNorm(self.vector(f"{name}.weight", width), self.vector(f"{name}.bias", width), eps)
@@ -106,6 +119,8 @@ class NetworkBuilder:
         n_keys: int | None = None,
         biases: tuple[bool, bool] = (True, True),
         fused: tuple[int, int] = (1, 1),
+        in_rows: bool = False,
+        norms_across_heads: tuple[RMSNorm, RMSNorm] | None = None,
         cross: bool = False,
         **attention: Any,
     ) -> Block:
@@ -116,6 +131,8 @@ class NetworkBuilder:
             n_heads, n_keys: how many query heads and key-value heads the unpruned layer has.
             biases: whether the first three projections have them, and whether the last does.
             fused: `HeadAxis.outer` and `inner`, where the first three are one tensor.
+            in_rows: the first three are one tensor, with all queries, then all keys, then all values.
+            norms_across_heads: of all queries together, and of all keys. Pruning then leaves both projections whole.
             attention: the other fields of `Attention`, such as `norm`, `rotary` and `window`.
         """
         n_keys = n_keys or n_heads
@@ -127,14 +144,26 @@ class NetworkBuilder:
         queries = HeadAxis(layer.name, 1 - self.input_axis, tuple(layer.heads), n_heads, layer.head_dim, *fused)
         keys = replace(queries, numbers=key_numbers, full=n_keys)
 
+        ends = [0, *accumulate(len(heads.numbers) * heads.dim for heads in (queries, keys, keys))]
+
         def projection(index: int, heads: HeadAxis) -> Linear:
             name, n_out = names[index], len(heads.numbers) * heads.dim * max(fused)
             part = None if max(fused) == 1 else (index % fused[0], index % fused[1])
-            weight = self._weight(name, width, n_out)
-            weight = replace(weight, heads=heads, part=part, shard_axis=heads.axis, makes_scores=index < 2)
-            bias = Tensor(f"{name}.bias", (n_out,), heads=replace(heads, axis=0), part=part)
+            rows, is_cut = None, norms_across_heads is None or index == 2
+            if in_rows:
+                rows, n_out = (ends[index], ends[index + 1]), ends[-1]
+            if not is_cut:
+                n_out = heads.full * heads.dim
+            weight = replace(self._weight(name, width, n_out), shard_axis=heads.axis, makes_scores=index < 2)
+            bias = Tensor(f"{name}.bias", (n_out,))
+            if is_cut:
+                weight = replace(weight, heads=heads, part=part, rows=rows)
+                bias = replace(bias, heads=replace(heads, axis=0), part=part, rows=rows)
             return Linear(self._matrix(weight), _placeholder(bias) if biases[0] else None, self.input_axis)
 
+        if norms_across_heads is not None:
+            attention["query_norm"] = NormAcrossHeads(norms_across_heads[0], queries.numbers)
+            attention["key_norm"] = NormAcrossHeads(norms_across_heads[1], keys.numbers)
         attention.setdefault("scale", layer.head_dim**-0.5)
         mixing = Attention(
             query=projection(0, queries),

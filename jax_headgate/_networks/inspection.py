@@ -44,22 +44,42 @@ def patterns(
     network: Network, prompt: Padded, decoder: Padded | None, wanted: Mapping[int, Sequence[int]]
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """Each wanted head's row, number and `(batch, query, key)` pattern. `wanted` has the numbers by row."""
-    towers = [(network.tower, prompt)]
-    if network.encoder is not None and decoder is not None:
-        towers = [(network.encoder, prompt), (network.tower, decoder)]
     rows, context = iter(range(len(network.blocks))), None
-    for tower, batch in towers:
-        x = compiled(_embed)(tower.embedding, batch)
+    for tower, batch in _towers(network, prompt, decoder):
+        x = compiled(embed)(tower.embedding, batch)
         for block, row in zip(tower.blocks, rows):
             if row in wanted:
-                inputs = compiled(_AttentionInputs(tower.causal))(_nameless(block), x, batch.mask, context)
+                inputs = compiled(_AttentionInputs(tower.causal))(nameless(block), x, batch.mask, context)
                 for head in wanted[row]:
                     index = np.int32(block.layer.heads.index(head))
                     yield row, head, np.asarray(compiled(_pattern)(block.attention.scoring, inputs, batch.mask, index))
             if row == max(wanted):
                 return
-            x = compiled(_Step(tower.causal))(_nameless(block), x, batch.mask, context)[0]
+            x = compiled(_Step(tower.causal))(nameless(block), x, batch.mask, context)[0]
         context = compiled(_apply)(tower.norm, x), batch.mask
+
+
+def strongest_keys(
+    network: Network, prompt: Padded, decoder: Padded | None, queries: Sequence[np.ndarray], count: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each layer, the largest weights and their keys' places, as `(batch, head, query, count)`.
+
+    `queries` has `(batch, query)` places for each tower: the prompt's, and then any decoder's.
+    """
+    context = None
+    for (tower, batch), places in zip(_towers(network, prompt, decoder), queries):
+        x = compiled(embed)(tower.embedding, batch)
+        for block in tower.blocks:
+            x, weights, keys = compiled(_Glance(tower.causal, count))(nameless(block), x, batch.mask, context, places)
+            yield np.asarray(weights), np.asarray(keys)
+        if tower.norm is not None:
+            context = compiled(_apply)(tower.norm, x), batch.mask
+
+
+def _towers(network: Network, prompt: Padded, decoder: Padded | None) -> list[tuple[Tower, Padded]]:
+    if network.encoder is not None and decoder is not None:
+        return [(network.encoder, prompt), (network.tower, decoder)]
+    return [(network.tower, prompt)]
 
 
 class Shares(NamedTuple):
@@ -77,23 +97,23 @@ class Shares(NamedTuple):
 def direct_shares(network: Network, batch: Padded, outputs: Array) -> Shares:
     """`outputs` is `(batch, 2)`: the logit that is added, and the one that is taken away."""
     tower: Tower = network.tower
-    x = compiled(_embed)(tower.embedding, batch)
+    x = compiled(embed)(tower.embedding, batch)
     embedded, layers = compiled(_last)(x), []
     for block in tower.blocks:
-        x, written = compiled(_Step(tower.causal))(_nameless(block), x, batch.mask, None)
+        x, written = compiled(_Step(tower.causal))(nameless(block), x, batch.mask, None)
         layers.append(written)
     direction, of_embedding, of_biases, total = compiled(_read_back)(network.readout, x, embedded, outputs)
-    found = [compiled(_layer_shares)(_nameless(block), each, direction) for block, each in zip(tower.blocks, layers)]
+    found = [compiled(_layer_shares)(nameless(block), each, direction) for block, each in zip(tower.blocks, layers)]
     heads, mlps, biases = (list(map(np.asarray, column)) for column in zip(*found))
     return Shares(np.asarray(of_embedding), heads, mlps, np.asarray(of_biases) + sum(biases), np.asarray(total))
 
 
-def _nameless(block: Block) -> Block:
+def nameless(block: Block) -> Block:
     """A layer's name is static, and would give each its own program."""
     return replace(block, layer=_ANY_LAYER)
 
 
-def _embed(embedding: Embedding, batch: Padded) -> jax.Array:
+def embed(embedding: Embedding, batch: Padded) -> jax.Array:
     tokens, mask, segments = map(jnp.asarray, batch)
     return embedding(tokens, positions_of(mask), segments)
 
@@ -125,6 +145,24 @@ class _AttentionInputs:
     def __call__(self, block: Block, x: jax.Array, mask: jax.Array, context: Context) -> RowAttention:
         inputs = block.attention_inputs(x, mask, context, self.causal)
         return inputs._replace(k=block.attention.for_each_query(inputs.k))
+
+
+@dataclass(frozen=True)
+class _Glance:
+    causal: bool
+    count: int
+
+    def __call__(
+        self, block: Block, x: jax.Array, mask: jax.Array, context: Context, places: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        inputs = _AttentionInputs(self.causal)(block, x, mask, context)
+        rows = jnp.arange(len(x))[:, None]
+        q, queries = jax.tree.map(lambda array: array[rows, places], (inputs.q, inputs.queries))
+        weights = jnp.zeros((len(x), 0, places.shape[1], inputs.k.shape[1]))
+        if block.attention.key_of:
+            weights = jax.nn.softmax(block.attention.scoring(q[:, :, :, None], inputs.k, queries, inputs.keys)[:, :, 0])
+        strongest = jax.lax.top_k(weights, min(self.count, weights.shape[-1]))
+        return _Step(self.causal)(block, x, mask, context)[0], strongest[0], strongest[1]
 
 
 def _pattern(scoring: Scoring, inputs: RowAttention, mask: jax.Array, head: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 
 from .._precision import Matrix
@@ -92,6 +93,18 @@ class RMSNorm:
 
 
 @node
+class NormAcrossHeads:
+    """One norm over all of a layer's `(..., head, dim)` queries or keys. Heads that are pruned still count in it."""
+
+    norm: RMSNorm
+    kept: tuple[int, ...] = static()
+
+    def __call__(self, heads: jax.Array) -> jax.Array:
+        normed = self.norm(jax.lax.collapse(heads, -2)).reshape(heads.shape)
+        return normed if len(self.kept) == heads.shape[-2] else normed[..., np.array(self.kept, int), :]
+
+
+@node
 class Activation:
     name: str = static()
 
@@ -153,7 +166,8 @@ class PreNorm(After):
     """As in most decoders: add attention to the stream, then add an MLP of the result."""
 
     norm: Norm
-    mlp: MLP
+    mlp: Norm
+    """An `MLP`, or `Experts`."""
 
     def branch(self, read: jax.Array) -> jax.Array:
         return self.mlp(self.norm(read))
@@ -165,6 +179,44 @@ class Parallel(PreNorm):
 
 
 @node
+class Sandwich(After):
+    """A norm follows attention and the MLP, before either is added to the stream."""
+
+    after_attention: RMSNorm
+    before_mlp: RMSNorm | None
+    after_mlp: RMSNorm
+    mlp: MLP
+
+    @property
+    def attention_norm(self) -> RMSNorm:
+        return self.after_attention
+
+    def branch(self, read: jax.Array) -> jax.Array:
+        return self.after_mlp(self.mlp(read if self.before_mlp is None else self.before_mlp(read)))
+
+
+@node
+class PostNorm(After):
+    """The stream itself is normalised after each sum."""
+
+    first: LayerNorm
+    mlp: MLP
+    second: LayerNorm
+
+    keeps_sums = False
+
+    def streams(self, x: jax.Array, attended: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = self.first(x + attended)
+        return x, x
+
+    def branch(self, read: jax.Array) -> jax.Array:
+        return self.mlp(read)
+
+    def join(self, stream: jax.Array, added: jax.Array) -> jax.Array:
+        return self.second(stream + added)
+
+
+@node
 class Embedding:
     tokens: Matrix
     positions: Matrix | None = None
@@ -172,9 +224,13 @@ class Embedding:
     norm: Norm | None = None
     scale: float = static(default=1.0)
     first_position: int = static(default=0)
+    widen: Linear | None = None
+    """From the tokens' own width to the stream's."""
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, segments: jax.Array) -> jax.Array:
         x = rows_of(self.tokens, tokens) * self.scale
+        if self.widen is not None:
+            x = self.widen(x)
         if self.positions is not None:
             x += rows_of(self.positions, positions + self.first_position)
         if self.segments is not None:

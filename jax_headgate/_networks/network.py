@@ -53,7 +53,10 @@ class Block:
 
     def heads(self, x: jax.Array, mask: jax.Array, context: Context, causal: bool) -> jax.Array:
         """Their outputs, `(batch, time, head, dim)`, for the arguments of `attention_inputs`."""
-        inputs, tiling = self.attention_inputs(x, mask, context, causal), Tiling.plain(jax.default_backend())
+        return self.mixed(self.attention_inputs(x, mask, context, causal))
+
+    def mixed(self, inputs: "RowAttention") -> jax.Array:
+        tiling = Tiling.plain(jax.default_backend())
         if max(inputs.q.shape[1], inputs.k.shape[1]) <= tiling.longest_whole:
             return self.attention.mix(*inputs, None)
         end_to_end: RowAttention = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[None], inputs)

@@ -31,7 +31,8 @@ def edge_layout(network: Network) -> EdgeLayout:
         raise ValueError(f"{network.family} has no edges: they are for decoder-only models")
     if any(block.after.attention_norm is not None or not block.after.keeps_sums for block in network.blocks):
         raise ValueError(
-            f"{network.family} has no edges: a norm follows attention, so what one head adds depends on the others"
+            f"{network.family} has no edges: a norm follows attention or its sum, so what one head adds depends on "
+            "the others"
         )
     return EdgeLayout.of(network.layout_of(SENDING_PARTS), parallel=network.blocks[0].after.parallel)
 

@@ -6,6 +6,7 @@ import jax
 
 from .._layout import EDGES, HEADS_ONLY, INSIDE_ATTENTION, WHOLE_PARTS
 from .._networks.attention.tiling import AttentionKind
+from .._networks.experts import Experts
 from .._networks.layers import MLP
 from .._networks.network import Network
 from .._precision import Precision
@@ -35,11 +36,16 @@ class NetworkSizes:
 
     @classmethod
     def of(cls, network: Network) -> "NetworkSizes":
-        parts = jax.tree.leaves(network.blocks, is_leaf=lambda part: isinstance(part, MLP))
-        n_outputs, width = network.readout.weight.shape
+        parts = jax.tree.leaves(network.blocks, is_leaf=lambda part: isinstance(part, MLP | Experts))
+        n_outputs, width = network.readout.weight.shape[0], network.blocks[0].width
+        hidden = [max(part.up.weight.shape) for part in parts if isinstance(part, MLP)]
+        # Experts hold a token's output from each that it chose, in padded blocks and then in order.
+        hidden += [
+            max(2 * part.n_chosen * width, *part.stack.up.weight.shape) for part in parts if isinstance(part, Experts)
+        ]
         return cls(
             width=width,
-            hidden=max((max(part.up.weight.shape) for part in parts if isinstance(part, MLP)), default=width),
+            hidden=max(hidden, default=width),
             n_heads=max(len(block.layer.heads) for block in network.blocks),
             head_dim=max(block.layer.head_dim for block in network.blocks),
             n_layers=len(network.tower.blocks),

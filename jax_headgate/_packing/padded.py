@@ -39,21 +39,21 @@ def padded_batches(sizes: NetworkSizes, study: Study, devices: Devices, reserved
     for group in by_length(study, range(len(study.samples))):
         prompts, decoders = zip(*(read_by_model(study, example) for example in group))
         lengths = [round_up(max(len(each.tokens) if each else 0 for each in side)) for side in (prompts, decoders)]
-        need = _bytes_per_row(sizes, max(lengths))
+        need = bytes_per_row(sizes, max(lengths), pattern=True)
         devices.require_bytes(reserved + need)
         most = max(1, min(devices.rows // max(lengths), (devices.memory - reserved) // need))
         size = math.ceil(len(group) / math.ceil(len(group) / most))
         for start in range(0, len(group), size):
             rows = np.minimum(np.arange(start, start + size), len(group) - 1)
-            prompt = _padded([prompts[row] for row in rows], lengths[0], at_start=True)
-            decoder = _padded([decoders[row] for row in rows], lengths[1], at_start=False) if lengths[1] else None
+            prompt = padded([prompts[row] for row in rows], lengths[0], at_start=True)
+            decoder = padded([decoders[row] for row in rows], lengths[1], at_start=False) if lengths[1] else None
             yield PaddedBatch(group[start : start + size], prompt, decoder)
 
 
-def _bytes_per_row(sizes: NetworkSizes, length: int) -> int:
-    """One layer's values, one head's whole pattern, and what each layer leaves at the last place."""
+def bytes_per_row(sizes: NetworkSizes, length: int, pattern: bool) -> int:
+    """One layer's values, perhaps one head's whole `pattern`, and what each layer leaves at the last place."""
     tiling = Tiling.plain("gpu")
-    n_scores = sizes.n_heads * min(length, tiling.longest_whole) ** 2 + length**2
+    n_scores = sizes.n_heads * min(length, tiling.longest_whole) ** 2 + pattern * length**2
     per_token = 6 * sizes.width + 3 * sizes.hidden + 8 * sizes.merged
     return 4 * (length * per_token + 4 * n_scores + sizes.n_layers * (sizes.merged + 2 * sizes.width))
 
@@ -62,7 +62,7 @@ def _plain(tokens: tuple[int, ...]) -> Input:
     return Input(tokens, (0,) * len(tokens))
 
 
-def _padded(inputs: Sequence[Input], length: int, at_start: bool) -> Padded:
+def padded(inputs: Sequence[Input], length: int, at_start: bool) -> Padded:
     tokens, mask, segments = np.zeros((3, len(inputs), length), np.int32)
     for row, each in enumerate(inputs):
         real = np.s_[row, length - len(each.tokens) :] if at_start else np.s_[row, : len(each.tokens)]

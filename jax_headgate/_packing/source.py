@@ -13,6 +13,7 @@ from .._layout import EDGES, Layout
 from .._networks.network import Network
 from .._prompts.doubts import doubts
 from .._prompts.study import Study
+from .._prompts.task import task_of
 from .._pytrees import Array, node, static
 from .._stages import Chain, ChainRequest
 from .batching import make_batches
@@ -109,6 +110,9 @@ class PromptSource:
         except ValueError:
             return None  # Prompts that are token ids need no tokenizer, and the checkpoint may have none.
         return [""] * (study.longest - len(tokens)) + tokens + [""] * (len(study.positions) - study.longest)
+
+    def task(self) -> Mapping[str, object]:
+        return task_of(self.study, self.position_tokens())
 
     def doubts(self, baseline: np.ndarray) -> list[str]:
         return doubts(self.study, baseline)

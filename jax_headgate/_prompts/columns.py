@@ -22,7 +22,8 @@ SPELLINGS = {
     "pair": ("pair",),
     "counterfactual_pair": ("counterfactual_pair",),
 }
-_MAPPABLE = (*SPELLINGS, "choices", "answer_from_0", "answer_from_1")
+MESSAGES = "messages"
+_MAPPABLE = (*SPELLINGS, MESSAGES, "choices", "answer_from_0", "answer_from_1")
 ANSWERS = ("answer", "wrong_answer")
 BLIMP_PREFIX = {
     "prompt": "one_prefix_prefix",
@@ -55,6 +56,10 @@ class Wanted:
             if key(name) not in ours:
                 raise ValueError(f"`columns=` maps {name!r}, which is not one of {', '.join(_MAPPABLE)}")
             mapped[ours[key(name)]] = "" if path is None else str(path).strip()
+        if mapped.get(MESSAGES):
+            if mapped.get("prompt"):
+                raise ValueError("`columns=` maps both prompt and messages, of which a row has one")
+            mapped["prompt"] = mapped[MESSAGES]
         wanted = cls(mapped, token_ids, pattern)
         if pattern is not None and (mapped.get("prompt") or not wanted.fields):
             raise ValueError('`prompt=` must name columns in braces, as "{premise} So" does, and be the only prompt')
@@ -83,7 +88,7 @@ class Wanted:
 
     def header_score(self, names: Sequence[str]) -> int:
         """How many of a line's cells are known column names; 0 unless one of them leads to a prompt."""
-        leads = [*SPELLINGS["prompt"], BLIMP_PREFIX["prompt"], "sentence_good", "requested_rewrite.prompt"]
+        leads = [*SPELLINGS["prompt"], MESSAGES, BLIMP_PREFIX["prompt"], "sentence_good", "requested_rewrite.prompt"]
         if self.fields or self.columns.get("prompt"):
             leads = self.fields or [self.columns["prompt"]]
         elif self.columns.get("answer") and (self.columns.get("wrong_answer") or "prompt" in self.columns):

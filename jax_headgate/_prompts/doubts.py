@@ -7,15 +7,25 @@ from .study import Study
 
 
 def doubts(study: Study, baseline: np.ndarray) -> list[str]:
-    """Warnings of rows that were left out, and if the unchanged model's metric, `baseline`, is poor."""
+    """Warnings about the prompts, and if the unchanged model's metric, `baseline`, is poor."""
+    warnings = doubts_of_prompts(study)
+    if np.isfinite(baseline).all() and (reason := _reason(study, baseline.astype(np.float64))):
+        warnings.append(f"the model may not do this task: {reason}, so head effects may explain nothing")
+    return warnings
+
+
+def doubts_of_prompts(study: Study) -> list[str]:
     warnings = []
+    if study.ignores_template:
+        warnings.append(
+            "this model has a chat template, which these prompts do not use: to make each a user's turn, pass "
+            "chat=True, or --chat to the command"
+        )
     if study.skipped:
         count = len({number for number, _ in study.skipped})
         warnings.append(
             f"{count:,} of {count + len(study.samples):,} rows were left out: {describe_rows(study.skipped)}"
         )
-    if np.isfinite(baseline).all() and (reason := _reason(study, baseline.astype(np.float64))):
-        warnings.append(f"the model may not do this task: {reason}, so head effects may explain nothing")
     return warnings
 
 

@@ -61,8 +61,8 @@ def unpack(value: Cell) -> list[Cell]:
     if any(isinstance(value[name], str) for name in value if key(name) in ("prompt", "clean")):
         return [value]
     tables = [name for name, part in value.items() if isinstance(part, list) and part and isinstance(part[0], dict)]
-    if tables == ["requested_rewrite"]:
-        return [value]
+    if tables == ["requested_rewrite"] or any("role" in value[name][0] for name in tables):
+        return [value]  # One row, with a list in it.
     if len(tables) == 1 or "prompts" in tables:
         records = value["prompts" if "prompts" in tables else tables[0]]
         # auto-circuit names positions once for all its prompts.

@@ -11,6 +11,7 @@ from .columns import (
     ANSWERS,
     BLIMP_PREFIX,
     BLIMP_SENTENCES,
+    MESSAGES,
     SPELLINGS,
     Record,
     Wanted,
@@ -45,6 +46,8 @@ class ColumnMap:
     """CounterFact: the path of what fills `{}` in the prompt."""
     choices: Choices | None = None
     """What gives the answers, in place of their paths."""
+    has_messages: bool = False
+    """The prompts are conversations, which a table holds as text."""
 
 
 class _Table:
@@ -78,6 +81,12 @@ def map_columns(records: Sequence[Record], wanted: Wanted) -> ColumnMap:
         paths["prompt"] = ""
     subject, sentences = _add_counterfact(table, paths), None
     has_prompt = "prompt" in paths or any(map(table.has, SPELLINGS["prompt"]))
+    # Many chat data sets have a prompt column too, which then comes first.
+    if not has_prompt and MESSAGES not in columns and table.has(MESSAGES):
+        paths["prompt"], has_prompt = MESSAGES, True
+    has_messages = bool(columns.get(MESSAGES)) or key(paths.get("prompt", "")) == MESSAGES
+    if has_messages and table.has("counterfactual_messages"):
+        paths.setdefault("counterfactual", "counterfactual_messages")
     if not has_prompt and (table.has("sentence_good") or table.has(BLIMP_PREFIX["prompt"])):
         paths, sentences = BLIMP_PREFIX | paths, BLIMP_SENTENCES | paths
     _add_usual_names(table, paths, wanted)
@@ -98,7 +107,7 @@ def map_columns(records: Sequence[Record], wanted: Wanted) -> ColumnMap:
     _check_ids(table, paths, wanted.token_ids)
     used = [*paths.values(), *wanted.fields, *((*choices.paths, choices.pointer) if choices else ())]
     _refuse_near_misses(table.names, paths, used, columns)
-    return ColumnMap({ours: path for ours, path in paths.items() if path}, sentences, subject, choices)
+    return ColumnMap({ours: path for ours, path in paths.items() if path}, sentences, subject, choices, has_messages)
 
 
 def _add_counterfact(table: _Table, paths: dict[str, str]) -> str | None:

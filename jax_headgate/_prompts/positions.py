@@ -83,7 +83,7 @@ def _column(
     indices, n_also_words = [], 0
     nothing: Problems = []
     for row, tokens in zip(rows, prompts):
-        prompt = _Prompt(row.prompt if isinstance(row.prompt, str) else "", tokens, tokenizer)
+        prompt = _Prompt(row.prompt if isinstance(row.prompt, str) else "", tokens, tokenizer, row.said)
         own = [pointer for pointer in row.positions if pointer.name == name] or [Pointer(name, "")]
         try:
             if len(own) > 1:
@@ -109,6 +109,8 @@ class _Prompt:
     """Empty if it was given as token ids."""
     tokens: Ids
     tokenizer: Callable[[], Tokenizer]
+    said: tuple[tuple[int, int], ...] | None
+    """As in `Row`."""
 
     def index(self, pointer: Pointer) -> int:
         if not pointer.cell:
@@ -118,7 +120,7 @@ class _Prompt:
             return self._index_of_word(pointer.cell)
         index, count = int(number[1]), len(self.tokens)
         if pointer.in_text and index >= 0 and self.text:
-            index += self._start_of_text()
+            index += self._start_of_text() if self.said is None else self._start_of_last_turn()
         if not -count <= index < count:
             hint = f": write {number[1]}#1 for the word" if self._ends(number[1]) else ""
             raise _NamesNothing(f"is {number[1]}, but the prompt has {count} tokens, counted from 0{hint}")
@@ -149,13 +151,20 @@ class _Prompt:
 
     def _ends(self, word: str) -> list[int]:
         """Where each occurrence of a whole word ends in the text."""
-        before, after = (edge if _needs_a_gap(word[i]) else "" for i, edge in ((0, r"(?<!\w)"), (-1, r"(?!\w)")))
-        return [found.end() for found in re.finditer(before + re.escape(word) + after, self.text)]
+        spans = [(0, len(self.text))] if self.said is None else self.said
+        pattern = whole_word(word)
+        return [start + found.end() for start, stop in spans for found in pattern.finditer(self.text[start:stop])]
 
     def _last_token_before(self, end: int) -> int | None:
         """Of the token that ends at this offset in the text, if one does."""
         start, so_far = self._start_of_text(), self.tokenizer().bare(self.text[:end])
         return start + len(so_far) - 1 if so_far and self.tokens[start : start + len(so_far)] == so_far else None
+
+    def _start_of_last_turn(self) -> int:
+        before = self._last_token_before(len(self.text[: self.said[-1][0]].rstrip(" "))) if self.said else None
+        if before is None:
+            raise ValueError("counts from the start of a text that the chat template has merged with its own")
+        return before + 1
 
     def _start_of_text(self) -> int:
         """How many special tokens have been put before it."""
@@ -163,6 +172,12 @@ class _Prompt:
         own = self.tokenizer().bare(self.text.rstrip())[:8]
         starts = (start for start in range(len(self.tokens)) if self.tokens[start : start + len(own)] == own)
         return next(starts, 0)
+
+
+def whole_word(word: str) -> re.Pattern[str]:
+    """Matches `7` in `7 days`, and not in `17`."""
+    before, after = (edge if _needs_a_gap(word[i]) else "" for i, edge in ((0, r"(?<!\w)"), (-1, r"(?!\w)")))
+    return re.compile(before + re.escape(word) + after)
 
 
 def _needs_a_gap(character: str) -> bool:

@@ -11,6 +11,7 @@ from .files import read_file
 from .json_files import unpack
 from .layouts import ColumnMap, map_columns
 from .limits import MAX_ROWS, check_row_count
+from .messages import has_turns, read_turns, spells_turns, split_answer
 from .positions import pointers
 from .rows import Problems, Records, Row, refuse_rows
 
@@ -37,6 +38,7 @@ def read_prompts(
         source: the path of a CSV, TSV, JSON, JSON Lines, Parquet, `.xlsx` or `.txt` file; or a list of dicts, a
             list of prompts or a pandas frame. The columns are `prompt` and, optionally, `answer`, `wrong_answer`,
             `counterfactual`, `template`, `pair` and `counterfactual_pair`; one such as `at_S2` names a position.
+            In place of `prompt`, `messages` holds a chat's turns, each with a `role` and its `content`.
             Multiple choice and the layouts of auto-circuit, EAP-IG, BLiMP and CounterFact are recognised.
         columns: our names to yours, such as `{"prompt": "text"}`. Dotted paths reach into JSON, numbers from 1
             read a table with no header, and `""` leaves a column out.
@@ -105,7 +107,8 @@ def _rows(
         parts, causes = _parts(record, layout, wanted, cells)
         problems.extend((number, cause) for cause in causes)
         parsed.append((number, parts))
-    filled = list(dict.fromkeys(name for _, parts in parsed for name in parts))
+    # A counterfactual may be plain text in some rows, and a conversation in others.
+    filled = list(dict.fromkeys(name for _, parts in parsed for name in parts if name != "counterfactual_messages"))
     for name in filled:
         cause = f"{name} is empty, though other rows have one"
         problems.extend((number, cause) for number, parts in parsed if name not in parts)
@@ -136,6 +139,8 @@ def _with_names(items: Records, problems: Problems, cells: Cells) -> Records:
             n_empty += 1
         elif isinstance(item, Mapping):
             records.append((number, item))
+        elif has_turns(item) and "role" in item[0]:
+            records.append((number, {"messages": item}))
         elif isinstance(item, str | None) or (not cells.in_file and is_ids(plain(item))):
             records.append((number, {"prompt": item}))
         else:
@@ -163,6 +168,7 @@ def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> t
         causes.append(str(error))
         parts |= dict.fromkeys(ANSWERS if layout.choices else ())
 
+    has_answer = "answer" in found and not is_empty(found["answer"][1])
     whole_sentences = layout.sentences is not None or "prompt" not in found
     for name, (path, value) in found.items():
         if is_empty(value):
@@ -171,7 +177,10 @@ def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> t
                 parts[name] = None
             continue
         try:
-            parts[name] = cells.read(name, path, value)
+            if _is_conversation(name, value, layout):
+                parts |= _conversation(name, value, record, has_answer)
+            else:
+                parts[name] = cells.read(name, path, value)
         except ValueError as error:
             causes.append(f"{path} {error}")
             parts[name] = None
@@ -183,6 +192,27 @@ def _parts(record: Record, layout: ColumnMap, wanted: Wanted, cells: Cells) -> t
         else:
             causes.append(f"{paths['prompt']} needs {{}}, and {layout.subject} to fill it")
     return parts, causes
+
+
+def _is_conversation(name: str, value: Cell, layout: ColumnMap) -> bool:
+    if name == "prompt":
+        return layout.has_messages or has_turns(value)
+    return name == "counterfactual" and (has_turns(value) or (layout.has_messages and spells_turns(value)))
+
+
+def _conversation(name: str, value: Cell, record: Record, has_answer: bool) -> dict[str, Cell]:
+    """The parts of a row that the prompt's turns give, or the counterfactual's."""
+    turns, answer = split_answer(read_turns(value))
+    if name == "counterfactual":
+        return {name: turns[-1].content, "counterfactual_messages": turns}
+    if not is_empty(plain(lookup(record, "tools"))):
+        raise ValueError("comes with tools, which a template would write into the prompt, and are not implemented")
+    if answer is not None and has_answer:
+        raise ValueError(
+            "ends with the assistant's answer, and the row has an answer too: remove that turn, or leave the column "
+            f"out with {mapping(answer='')}"
+        )
+    return {name: turns[-1].content, "messages": turns} | ({} if answer is None else {"answer": (answer,)})
 
 
 def _called(path: str) -> str:

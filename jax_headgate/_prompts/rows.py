@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from .._checkpoints.chat import Turn
+
 Text = str | tuple[int, ...]
 """Text, or token ids."""
 Records = list[tuple[int, Any]]
@@ -32,6 +34,11 @@ class Row:
     template: str | None = None
     positions: tuple["Pointer", ...] = ()
     """The tokens that it names."""
+    messages: tuple[Turn, ...] = ()
+    """A conversation up to its answer. `prompt` is then the text of its last turn."""
+    counterfactual_messages: tuple[Turn, ...] = ()
+    said: tuple[tuple[int, int], ...] | None = None
+    """Once a chat template has made the prompt: where in it each turn's own text starts and stops."""
 
 
 @dataclass(frozen=True)

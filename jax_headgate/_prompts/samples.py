@@ -61,18 +61,17 @@ class RowTokenizer:
         return samples
 
     def _sample(self, row: Row, counterfactuals: bool) -> Sample:
-        task = self.network.task
-        prompt, other = self._input(row.prompt, row.pair), None
+        task, is_chat = self.network.task, row.said is not None
+        prompt, other = self._input(row.prompt, row.pair, is_chat), None
         if counterfactuals and row.counterfactual is not None:
-            other = self._input(row.counterfactual, row.counterfactual_pair or row.pair)
+            other = self._input(row.counterfactual, row.counterfactual_pair or row.pair, is_chat)
             if len(other.tokens) != len(prompt.tokens):
                 raise ValueError(
                     f"the counterfactual has {len(other.tokens)} tokens but the prompt has {len(prompt.tokens)}; "
                     "their lengths must be equal"
                 )
         right, wrong = (
-            _exclusive([self._answer(row.prompt, answer) for answer in side])
-            for side in (row.answers, row.wrong_answers)
+            _exclusive([self._answer(row, answer) for answer in side]) for side in (row.answers, row.wrong_answers)
         )
         fed = max(map(len, right + wrong), default=1) - 1
         self._check_length(len(prompt.tokens) + fed if task == "causal" else fed, "the prompt and answer have")
@@ -88,7 +87,7 @@ class RowTokenizer:
     def _trimmed(self, prompt: str) -> str:
         return prompt if self.verbatim or self.network.task != "causal" else join(prompt, "")[0]
 
-    def _input(self, text: Text, pair: str | None) -> Input:
+    def _input(self, text: Text, pair: str | None, is_chat: bool) -> Input:
         network = self.network
         if pair is not None and (network.task in ("causal", "seq2seq") or not isinstance(text, str)):
             raise ValueError("a sentence pair needs an encoder such as BERT, and prompts that are text")
@@ -96,11 +95,14 @@ class RowTokenizer:
             raise ValueError("the prompt is empty; whole sentences can be compared only on a decoder-only model")
         if isinstance(text, str):
             self._check_length(len(text) + len(pair or ""), "the prompt has", "characters", _LONGEST_TOKEN)
+        if isinstance(text, str) and not is_chat:
             tokens, segments = self.tokenizer().encode(self._trimmed(text), pair)
         else:
-            tokens, segments = text, (0,) * len(text)
+            # A chat template writes all the special tokens that its model expects.
+            tokens = self.tokenizer().bare(text) if isinstance(text, str) else text
+            segments = (0,) * len(tokens)
         if network.task == "causal":
-            tokens = self._opened(tokens, isinstance(text, str))
+            tokens = self._opened(tokens, isinstance(text, str) and not is_chat)
         table = network.tower.embedding.segments
         if table is None or table.shape[0] == 1:
             segments = (0,) * len(tokens)
@@ -135,13 +137,13 @@ class RowTokenizer:
             raise ValueError(f"the prompt must hold {name} once, not {prompt.tokens.count(mask)} times")
         return prompt.tokens.index(mask)
 
-    def _answer(self, prompt: Text, answer: Text) -> Ids:
+    def _answer(self, row: Row, answer: Text) -> Ids:
         network = self.network
         if isinstance(answer, str) and network.task == "classifier":
             return (_label(answer, network.labels),)
         if isinstance(answer, str):
             self._check_length(len(answer), "the answer has", "characters", _LONGEST_TOKEN)
-            ids = self._answer_text(prompt, answer)
+            ids = self._answer_text(row, answer)
             unknown = self.tokenizer().unknown
             if unknown in ids and self.tokenizer().decode((unknown,)) not in answer:
                 raise ValueError(f"the answer {answer!r} has text that is not in the model's vocabulary")
@@ -155,10 +157,10 @@ class RowTokenizer:
             ids = (*ids, network.end_token)
         return _within(ids, network.readout.weight.shape[0])
 
-    def _answer_text(self, prompt: Text, answer: str) -> Ids:
-        tokenizer = self.tokenizer()
+    def _answer_text(self, row: Row, answer: str) -> Ids:
+        tokenizer, prompt, as_written = self.tokenizer(), row.prompt, self.verbatim or row.said is not None
         if self.network.task == "causal" and isinstance(prompt, str):
-            return tokenizer.continuation(*((prompt, answer) if self.verbatim else join(prompt, answer)))
+            return tokenizer.continuation(*((prompt, answer) if as_written else join(prompt, answer)))
         if self.verbatim or self.network.task == "causal":
             return tokenizer.bare(answer)
         # RoBERTa's mask token swallows the space before it, which then belongs to the answer.

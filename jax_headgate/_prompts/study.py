@@ -30,6 +30,16 @@ class Question:
     verbatim: bool
     parts: tuple[str, ...] = HEADS_ONLY
     restore: bool = False
+    chat: bool = False
+
+    @classmethod
+    def to_continue(cls, rows: Sequence[Row], ablation: str, bos: bool, verbatim: bool, chat: bool) -> "Question":
+        """For generation, which has no metric. Its own says only whether the rows' answers are tokenised."""
+        if ablation not in ("zero", "mean"):
+            raise ValueError(
+                f"new tokens have no counterfactual, so generation takes zero or mean ablation, not {ablation}"
+            )
+        return cls(ablation, "loss" if rows[0].answers else "kl", bos, verbatim, chat=chat)
 
     def __post_init__(self) -> None:
         if not callable(self.metric) and self.metric not in METRICS:
@@ -57,8 +67,12 @@ class Study:
     """The rows that were left out."""
     parts: tuple[str, ...]
     names: NamedPositions
+    first_row: Row
+    """As it was written."""
     reference: "Study | tuple[np.ndarray, ...] | None" = None
     """Other prompts to take means over; or in place of means, a `(groups, head, dim)` table for each row of gates."""
+    ignores_template: bool = False
+    """The model has a chat template, and the prompts are plain."""
 
     @cached_property
     def references_by_token(self) -> bool:

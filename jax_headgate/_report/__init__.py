@@ -1,5 +1,5 @@
 """Stored runs, and the page that goes with each."""
 
-from .store import GRAPH, RUN_FILES, load_run, save_run, stored_files
+from .store import GRAPH, RUN_FILES, TEXTS, load_run, redraw, save_run, stored_files
 
-__all__ = ["GRAPH", "RUN_FILES", "load_run", "save_run", "stored_files"]
+__all__ = ["GRAPH", "RUN_FILES", "TEXTS", "load_run", "redraw", "save_run", "stored_files"]

@@ -1,42 +1,51 @@
 """A run's folder: what is written there, and how it is read back."""
 
-import csv
 import dataclasses
 import hashlib
 import io
 import json
 import math
 import os
-import re
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._analysis.glances import with_glances
 from .._edges import EdgeLayout
+from .._experiment import Experiment
 from .._files import locked, staged
 from .._layout import Layer, Layout, noun_of
-from .._scores import Scores, reading, table
+from .._scores import Scores, reading
 from .._scores.analyses import analysis_of, has_curve
 from .._scores.axes import Listed, Pairs, axes_of
 from .._scores.graph_json import graph_json, has_graph
+from .sheets import effects_csv, texts_csv
 
 FORMAT_VERSION = 2
 """The latest that is read. A run is written in the earliest that can hold it."""
 # An older release would take a run with any of these settings for a plain one.
 _SETTINGS_OF_FORMAT_2 = {"parts", "only", "named_positions", "restore", "reference"}
 RUN_FILES = ("run.json", "scores.npz", "heads.csv", "report.html", "heatmap.png", "curve.png", "effects.png")
-"""The names that any run may write: it has one of the three pictures. A run on edges may add `GRAPH`."""
-GRAPH = "graph.json"
+"""The names that any run may write: it has one of the three pictures. Some analyses have one of those below."""
+GRAPH, TEXTS, SCATTER = "graph.json", "texts.csv", "scatter.png"
+# These would swamp `run.json`.
+_ONLY_IN_ARCHIVE = ("edge_estimates", "attention", "first_effects", "second_effects")
 
 _ARRAYS = ("effect", "stderr", "per_example", "exact", "baseline_per_example")
 
 
 def save_run(
-    scores: Scores, folder: str | os.PathLike[str], *, command: str | None = None, overwrite: bool = False
+    scores: Scores,
+    folder: str | os.PathLike[str],
+    *,
+    command: str | None = None,
+    overwrite: bool = False,
+    experiment: Experiment | None = None,
 ) -> None:
     """Write `heads.csv`, a picture, `report.html`, `scores.npz` and `run.json` to a folder.
 
@@ -51,28 +60,31 @@ def save_run(
         folder: created if need be. Files of other names in it are left alone.
         command: what reproduces the run, to show in the report.
         overwrite: replace a different run, or other files with these names.
+        experiment: the one that gave `scores`, on a model from `load_model`. With it, the report shows where each head
+            attends, which takes a forward pass.
 
     Raises:
         FileExistsError: the folder holds a different run.
     """
     if jax.process_index() != 0:
         return
-    from .._scores.plots import png
-    from .page import page
-
+    if experiment is not None:
+        # A result must not be lost for want of room to illustrate it.
+        with suppress(MemoryError):
+            scores = with_glances(scores, experiment)
     folder = Path(folder).expanduser()
     archive = _archive(scores)
-    picture = png(scores.plot())
     # The archive goes first, to mark the folder as this run's; run.json last, to mark it complete.
     contents = {
         "scores.npz": archive,
-        "heads.csv": _csv(scores),
-        _picture_name(scores): picture,
-        "report.html": page(scores, picture, command).encode(errors="replace"),
+        "heads.csv": effects_csv(scores),
+        **_drawn(scores, command),
         "run.json": _run_json(scores, command, _checksum(archive)),
     }
     if has_graph(scores):
         contents[GRAPH] = json.dumps(graph_json(scores)).encode()
+    if "texts" in scores.details:
+        contents[TEXTS] = texts_csv(scores)
     with locked(folder):
         if not overwrite:
             _refuse_other_run(folder, archive, {*RUN_FILES, *contents})
@@ -81,13 +93,31 @@ def save_run(
                 (staging / name).write_bytes(data)
 
 
+def redraw(folder: Path) -> None:
+    """Make a stored run's page and picture anew. Its numbers' files stay as they are."""
+    load_run(folder)  # Locking would create a folder that is not there.
+    with locked(folder):
+        contents = _drawn(load_run(folder), json.loads((folder / "run.json").read_bytes()).get("command"))
+        with staged(folder, replacing=[], last="report.html") as staging:
+            for name, data in contents.items():
+                (staging / name).write_bytes(data)
+
+
+def _drawn(scores: Scores, command: str | None) -> dict[str, bytes]:
+    from .._scores.plots import png
+    from .page import page
+
+    return {_picture_name(scores): png(scores.plot()), "report.html": page(scores, command).encode(errors="replace")}
+
+
 def stored_files(folder: Path) -> list[str]:
     """The files of the run in a folder, if there is one. A picture of another name than its own is someone else's."""
     try:
         scores = _unpack((folder / "scores.npz").read_bytes())
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return []
-    return ["run.json", "scores.npz", "heads.csv", "report.html", _picture_name(scores)] + [GRAPH] * has_graph(scores)
+    own = [GRAPH] * has_graph(scores) + [TEXTS] * ("texts" in scores.details)
+    return ["run.json", "scores.npz", "heads.csv", "report.html", _picture_name(scores), *own]
 
 
 def load_run(folder: str | os.PathLike[str]) -> Scores:
@@ -133,6 +163,8 @@ def _unpack(archive: bytes) -> Scores:
 def _picture_name(scores: Scores) -> str:
     if has_curve(scores):
         return "curve.png"
+    if analysis_of(scores).draw_scatter is not None:
+        return SCATTER
     return "effects.png" if axes_of(scores).as_bars else "heatmap.png"
 
 
@@ -196,7 +228,7 @@ def _run_json(scores: Scores, command: str | None, checksum: str) -> bytes:
     run |= {"command": command, "settings": scores.settings, "scores_sha256": checksum}
     if warnings := reading.warnings(scores):
         run["warnings"] = warnings
-    run |= {name: value for name, value in scores.details.items() if name not in (*run, "edge_estimates")}
+    run |= {name: value for name, value in scores.details.items() if name not in (*run, *_ONLY_IN_ARCHIVE)}
     return (json.dumps(_plain(run, strict=True), indent=2, allow_nan=False) + "\n").encode()
 
 
@@ -209,23 +241,3 @@ def _plain(value: object, strict: bool) -> object:
     if isinstance(value, list | tuple):
         return [_plain(item, strict) for item in value]
     return None if strict and isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _csv(scores: Scores) -> bytes:
-    columns = table.columns(scores)
-    columns["stderr"] = [None if value != value else value for value in columns["stderr"]]
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(map(_cell, row) for row in zip(*columns.values()))
-    return text.getvalue().encode(errors="replace")
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        # A spreadsheet would turn a set called "9.10" into 9.1, or into a date.
-        if re.fullmatch(r"[0-9][0-9.,+ ]*", value):
-            return f"heads {value}"
-        # An apostrophe stops a spreadsheet from running the text as a formula.
-        return f"'{value}" if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-    return f"{value:.9g}" if isinstance(value, float) else value

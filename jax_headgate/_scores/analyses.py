@@ -16,6 +16,10 @@ class Analysis:
     """`Scores.analysis`."""
     title: str
     meaning: str = "An effect is the metric after ablation, minus the baseline, averaged over the examples."
+    ablated: str = "In each trial, one head"
+    """What was replaced. A report goes on with "was replaced by", and says by what."""
+    conclude: Callable[[ScoreData], str] | None = None
+    """The finding, as a sentence, if that is not which effects are largest."""
     quantity: str | None = None
     """What `effect` holds, if that is not a change in the metric."""
     format_version: int = 1
@@ -28,6 +32,8 @@ class Analysis:
     """What became of `details["heads"]`, such as "kept"."""
     draw_curve: Callable[["Axes", ScoreData], None] | None = None
     """Draws `details["curve"]`, in place of the usual plot."""
+    draw_scatter: Callable[["Axes", ScoreData, float | None], None] | None = None
+    """Draws the plot, within a limit if one is given. The report has the effects too."""
     effects_in_run_json: bool = False
     """It has so few that `run.json` repeats them."""
 

@@ -65,6 +65,10 @@ class EffectAxes(ABC):
             raise ValueError(f"{name!r} was not studied; {self.scores.labels[0]!r} was")
         return (self.scores.labels.index(name),)
 
+    def caption(self, index: Index) -> str:
+        """`name`, with what a reader needs where that says too little."""
+        return self.name(index)
+
     def canonical(self) -> np.ndarray:
         """For each effect, the flat index under which it is listed. It differs where an effect appears twice."""
         return self.flat
@@ -189,7 +193,7 @@ class Listed(EffectAxes):
 
     def grids(self) -> list[Grid]:
         rows, cut = _largest(size(self.scores), _MAX_ROWS, f"{self.noun}s")
-        names = [clip(self.scores.labels[i], 40) for i in rows]
+        names = [clip(self.caption((i,)), 40) for i in rows]
         return [Grid(self.flat[rows, None], names, ["effect"], self.noun, "", _title(cut))]
 
 
@@ -202,6 +206,11 @@ class Sets(Listed):
 
     def columns(self, entries: Sequence[Index]) -> Columns:
         return {"set": [self.name(index) for index in entries]}
+
+    def caption(self, index: Index) -> str:
+        """Sets that were given as arrays of gates have only a number for a name."""
+        described = self.scores.details.get("set_descriptions")
+        return f"{self.name(index)}: {described[index[0]]}" if described else self.name(index)
 
     def faithfulness(self) -> np.ndarray | None:
         values = np.ravel(np.array(self.scores.details.get("faithfulness", ()), float))

@@ -8,6 +8,9 @@ import numpy as np
 
 from .._layout import Layout
 
+PROMPTS_SHOWN = 5
+"""By a report, for each effect."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ScoreData:
@@ -46,12 +49,24 @@ def margin(scores: ScoreData) -> np.ndarray:
     """Half the width of each effect's 95% interval. Student's t, since prompt sets are often small."""
     from scipy.special import stdtrit
 
-    return stdtrit(max(scores.per_example.shape[-1] - 1, 1), 0.975) * scores.stderr
+    return stdtrit(degrees_of_freedom(scores), 0.975) * scores.stderr
+
+
+def degrees_of_freedom(scores: ScoreData) -> int:
+    return max(scores.details.get("degrees_of_freedom", scores.per_example.shape[-1] - 1), 1)
 
 
 def within_noise(scores: ScoreData) -> np.ndarray:
     """True where the 95% interval holds zero. False where there is no interval."""
     return np.isfinite(scores.effect) & (np.abs(scores.effect) <= margin(scores))
+
+
+def most_affected(scores: ScoreData, cell: int, count: int) -> list[int]:
+    """The examples with the largest effects at `effect.flat[cell]`; none if only their mean is estimated."""
+    values = scores.per_example.reshape(scores.effect.size, -1)[cell]
+    if not scores.exact.flat[cell] and np.isnan(values).all():
+        return []
+    return np.argsort(-np.nan_to_num(np.abs(values), nan=np.inf), kind="stable")[:count].tolist()
 
 
 def colour_limit(scores: ScoreData) -> float:

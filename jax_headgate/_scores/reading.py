@@ -12,12 +12,16 @@ from .data import ScoreData, clip, size, studied, within_noise
 _MAX_MESSAGES = _MAX_EDGES = 10
 
 
+def example_indices(scores: ScoreData) -> list[int]:
+    """Which of the experiment's examples are along the last axis of `per_example`."""
+    count, held_out = scores.per_example.shape[-1], scores.details.get("held_out", ())
+    return list(held_out) if len(held_out) == count else list(range(count))
+
+
 def example_rows(scores: ScoreData) -> list[tuple[int, str]]:
-    """The row number and label of each example along the last axis of `per_example`."""
-    count = scores.per_example.shape[-1]
-    held_out = scores.details.get("held_out", ())
-    indices = list(held_out) if len(held_out) == count else list(range(count))
-    labels = scores.examples if len(scores.examples) == count else [scores.examples[i] for i in indices]
+    """The row number and label of each of those."""
+    indices = example_indices(scores)
+    labels = scores.examples if len(scores.examples) == len(indices) else [scores.examples[i] for i in indices]
     skipped = [entry["row"] for entry in scores.settings.get("skipped_rows", ())]
     numbers = np.setdiff1d(np.arange(1, max(indices, default=0) + len(skipped) + 2), skipped)
     return [(int(numbers[i]), label) for i, label in zip(indices, labels)]
@@ -67,6 +71,8 @@ def quantity(scores: ScoreData) -> str:
 def subtitle(scores: ScoreData) -> str:
     """Such as `gpt2, patch ablation, 32 examples, baseline 2.721`."""
     settings, count = scores.settings, scores.per_example.shape[-1]
+    if "runs" in scores.details:
+        return " against ".join(scores.details["runs"])
     ablation = f"{settings['ablation']} ablation" if settings.get("ablation") else ""
     parts = [
         clip(str(settings.get("model") or ""), 48),
@@ -79,7 +85,15 @@ def subtitle(scores: ScoreData) -> str:
 
 
 def metric_name(scores: ScoreData) -> str:
-    return clip(str(scores.settings.get("metric") or "metric"), 40)
+    """What was measured, in words. Format 1 may have only the setting, which does not tell if answers were compared."""
+    setting = str(scores.settings.get("metric") or "metric")
+    if "metric" in scores.details.get("task", ()):
+        return clip(scores.details["task"]["metric"], 40)
+    if setting == "logprob":
+        # No probability has a positive logarithm.
+        is_difference = (scores.baseline_per_example > 0).any()
+        return "log-probability difference" if is_difference else "log-probability (or difference)"
+    return "KL divergence" if setting == "kl" else clip(setting, 40)
 
 
 def findings(scores: ScoreData) -> list[tuple[str, str]]:
@@ -102,6 +116,7 @@ def findings(scores: ScoreData) -> list[tuple[str, str]]:
         ("cmd", "CMD (area between the curve and 1)"),
         ("cpr", "CPR (area under the curve)"),
         ("gap", "gap to the run that is patched in"),
+        ("rank_correlation", "rank correlation (Spearman)"),
         ("mlps", "share of all MLPs"),
         ("biases", "share of the biases"),
     ):
@@ -111,6 +126,11 @@ def findings(scores: ScoreData) -> list[tuple[str, str]]:
             lines.append(
                 (name, f"{values[0]:.4g}" + ("" if low is None else f" (95% interval {low:.3g} to {high:.3g})"))
             )
+    if "top_in_both" in details:
+        shared = details["top_in_both"]
+        lines.append((f"in both runs' top {details['top']} ({len(shared)})", ", ".join(shared) or "none"))
+    for name, rate in details.get("rates", {}).items():
+        lines.append((f"{metric_name(scores)}, {name}", f"{rate:.0%}"))
     return lines
 
 
@@ -133,7 +153,7 @@ def summary(scores: ScoreData, k: int = 10) -> str:
         stderr = f"{scores.stderr[i]:.3g}" if np.isfinite(scores.stderr[i]) else "-"
         note = ", ".join(filter(None, notes))
         share = f"{scores.effect[i] / gap:z.1%}" if gap else ""
-        table.append((clip(axes.name(i), 60), f"{scores.effect[i]:+.4g}", stderr, share, note))
+        table.append((clip(axes.caption(i), 60), f"{scores.effect[i]:+.4g}", stderr, share, note))
     name_width, *widths, _ = (max(map(len, column)) for column in zip(*table))
     for name, *numbers, note in table:
         cells = [number.rjust(width) for number, width in zip(numbers, widths) if width]

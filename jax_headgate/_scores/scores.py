@@ -1,17 +1,19 @@
 """`Scores`: effects, their uncertainty, and how they were obtained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import reading, table
+from . import reading, significance, table
 from .analyses import analysis_of
 from .axes import axes_of
 from .data import ScoreData, studied
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -25,7 +27,8 @@ class Scores(ScoreData):
     | `positions` | `layer`, `head`, `position`; `labels` names the positions |
     | those, on edges or on names with `@` | `name`; `labels` has the names |
     | `pairs` | `first`, `second`; `labels` names the heads; single effects on the diagonal |
-    | `ablate`, `circuit`, `prune` | `set`; `labels` names the gate configurations |
+    | `ablate`, `circuit`, `prune`, `generate` | `set`; `labels` names the gate configurations |
+    | `compare` | those of the first result |
 
     >>> scores = hg.sweep(experiment)
     >>> scores.axes, scores.per_example.shape
@@ -59,6 +62,11 @@ class Scores(ScoreData):
     def share(self) -> np.ndarray:
         """After patching: `effect` as a share of `details["gap"]`, the other run's metric minus the baseline."""
         return self.effect / self._detail("gap", "patching experiments, if their two runs clearly differ,")
+
+    @property
+    def q_value(self) -> np.ndarray:
+        """Each effect's p-value, corrected for the number of effects (Benjamini and Hochberg); NaN with no test."""
+        return significance.q_values(self)
 
     def __getitem__(self, name: str) -> float:
         """The effect of that name, such as `"9.6"`, `"mlp.9"`, `"5.5@S2"` or `"8.6->q.9.9"`."""
@@ -97,19 +105,25 @@ class Scores(ScoreData):
         entries.sort(key=lambda index: -np.nan_to_num(abs(self.effect[index]), nan=np.inf))
         return [(axes.name(index), float(self.effect[index])) for index in entries[:k]]
 
-    def plot(self) -> "Figure":
-        """A new matplotlib figure: a heatmap, bars for `ablate`, or a curve for `circuit` and `prune`."""
+    def plot(self, ax: "Axes | Sequence[Axes] | None" = None, vmax: float | None = None) -> "Figure":
+        """A heatmap; bars for sets and edges; a curve for `circuit` and `prune`; or a scatter plot for `compare`.
+
+        Args:
+            ax: matplotlib axes to draw into, whose figure is then returned. A plot of several panels divides them, or
+                takes a list with one for each. By default, there is a new figure, with a title.
+            vmax: the scale of effects runs from minus this to this. Give several plots the same one to compare them.
+        """
         from .plots import plot
 
-        return plot(self)
+        return plot(self, ax, vmax)
 
-    def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each effect that was studied, with the columns of `heads.csv`."""
+    def to_pandas(self, significance: bool = False) -> "pandas.DataFrame":
+        """A row for each effect that was studied, with the columns of `heads.csv`; `significance` adds two more."""
         try:
             import pandas
         except ImportError:
             raise ImportError("to_pandas needs pandas: pip install pandas") from None
-        return pandas.DataFrame(table.columns(self))
+        return pandas.DataFrame(table.columns(self) | (table.tests(self) if significance else {}))
 
     def __repr__(self) -> str:
         return reading.summary(self)

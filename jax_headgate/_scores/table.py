@@ -4,6 +4,7 @@ from .analyses import analysis_of
 from .axes import axes_of
 from .columns import Columns
 from .data import ScoreData
+from .significance import p_values, q_values
 
 
 def columns(scores: ScoreData) -> Columns:
@@ -17,3 +18,9 @@ def columns(scores: ScoreData) -> Columns:
     if (faithfulness := axes.faithfulness()) is not None:
         table["faithfulness"] = [float(faithfulness[index]) for index in entries]
     return table
+
+
+def tests(scores: ScoreData) -> Columns:
+    entries = axes_of(scores).entries()
+    found = {"p_value": p_values(scores), "q_value": q_values(scores)}
+    return {name: [float(values[index]) for index in entries] for name, values in found.items()}

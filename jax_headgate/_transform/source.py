@@ -109,6 +109,9 @@ class FunctionSource:
         # If no layer knows its positions there is only one, and a sweep of it makes no request `by_position`.
         self._check_positions()
 
+    def task(self) -> Mapping[str, object]:
+        return {}
+
     def doubts(self, baseline: np.ndarray) -> list[str]:
         return []
 

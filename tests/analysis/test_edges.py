@@ -219,13 +219,13 @@ def test_a_large_models_edges_are_refused_before_its_weights_are_read(tmp_path, 
 
 
 def test_a_long_run_says_once_how_long_it_will_take(monkeypatch, caplog):
-    # Two pieces are recalled, two compile, and the others take 2 s but for one that compiles again.
-    clock = iter(np.cumsum([0, 0, 0, 9, 9, 2, 30, 2, 2, 2, 2, 2, 2]).tolist())
+    # Two chunks are recalled and two compile. Then two threads finish together every 4 s, but for one more compilation.
+    clock = iter(np.cumsum([0, 0, 0, 9, 9, 0.1, 3.9, 0.1, 29.9, *[0.1, 3.9] * 6]).tolist())
     monkeypatch.setattr(forecast, "monotonic", lambda: next(clock))
-    sweep = forecast.Forecast("sweep", 310)
+    sweep = forecast.Forecast("sweep", 316)
     with caplog.at_level(logging.WARNING):
-        for piece in range(12):
-            sweep.add(1, recalled=piece < 2)
+        for chunk in range(20):
+            sweep.add(1, recalled=chunk < 2)
     assert caplog.messages == ["sweep: about 10 minutes to go"]
 
 

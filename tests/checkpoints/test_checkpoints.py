@@ -39,6 +39,15 @@ def test_a_checkpoint_in_several_files(tmp_path):
         ("llama_linear", {"rope_theta": 50.0, "rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 10000, "rope_scaling": None}),
         ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2}),
+        (
+            "olmo3",
+            {
+                "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8},
+                "layer_types": ["sliding_attention", "full_attention"],
+            },
+        ),
+        ("gemma", {"hidden_act": "gelu"}),
+        ("ministral", {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"]}),
         ("qwen2", {"rope_theta": 10000.0, "unsloth_version": "1", "use_mrope": False}),
     ],
 )
@@ -76,6 +85,10 @@ def test_configs_as_transformers_4_wrote_them(tmp_path, name, config):
         ("llama_linear", {"attention_bias": False}, "does not account for.*bias"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_multimodal", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "own.Code"}}, "auto_map"),
+        ("mixtral", {"num_local_experts": 5}, r"lacks the tensor .*|shape"),
+        ("opt", {"_remove_final_layer_norm": True}, "does not account for.*final_layer_norm"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
         ("bert", {"is_decoder": True}, "is_decoder"),
         ("bert_classifier", {"problem_type": "regression"}, "problem_type"),
@@ -108,9 +121,15 @@ def test_tied_weights_are_held_once(tiny_model):
     assert sum(arrays.values()) == sum(np.prod(shape) for shape in tiny.stored("gpt2")["shapes"].values())
 
 
-PRUNED = (
-    "gpt2 gpt_neox llama llama_linear mistral qwen2 qwen3 gemma2 gemma3 bert roberta distilbert_classifier t5_gated"
-)
+PRUNED = "gpt2 gpt_neox llama llama_linear qwen2 gemma3 bert distilbert_classifier t5_gated olmo2 phi3 gptj"
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.families() if name not in PRUNED.split()])
+def test_a_pruned_model_has_the_effects_that_transformers_found(checkpoint, tmp_path, name):
+    stored, layout = tiny.stored(name), ModelDescription(checkpoint(name)).outline.layout
+    pruned = hg.load_model(hg.prune(checkpoint(name), layout.name(0, 1), tmp_path))
+    found = jax.jit(hg.Experiment.__call__)(pruned.experiment(tiny.rows(stored["task"])))
+    np.testing.assert_allclose(found, np.add(stored["baseline"], stored["zero"][0][1]), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", PRUNED.split())

@@ -19,6 +19,7 @@ from jax_headgate._engine.placed import PlacedChain
 # Each answer is the tiny model's likeliest token, so that heads matter to it.
 ROWS = [{**row, "answer": [int(plain.forward(row["prompt"])[0][-1].argmax())]} for row in tiny.rows("causal")]
 COMMANDS = ["sweep", "ablate", "rank", "pairs", "shapley", "paths", "circuit", "direct", "attention", "prune", "heads"]
+COMMANDS += ["generate", "compare", "report"]
 
 
 @pytest.fixture
@@ -96,6 +97,44 @@ def test_a_circuits_graph_is_evaluated_again(headgate):
     headgate("circuit MODEL rows.csv --test rows.csv --parts edge --metric kl --steps 2 --out a")
     headgate("ablate MODEL rows.csv --graph a/graph.json --ablate zero --metric kl --out b")
     assert stored("b")[0]["faithfulness"] == pytest.approx([stored("a")[0]["faithfulness"]], abs=1e-4)
+
+
+def test_texts_are_shown_and_stored_beside_a_control(headgate, tiny_model):
+    model, prompts = tiny_model(), ["w5 w6 w7", "w13 w14", "w9"]
+    whole = model.generate(prompts, max_new_tokens=6)
+    answers = [whole[0].split()[0].upper(), whole[1].split()[-1], "w"]
+    Path("texts.csv").write_text("prompt,answer\n" + "\n".join(map(",".join, zip(prompts, answers))))
+    line = "generate MODEL texts.csv --heads '0.*' --controls 2 --max-new-tokens 6 --out out"
+    printed, scores = headgate(line), hg.load_run("out")
+    controls = scores.settings["controls"]
+    assert [len(set(names) - set(scores.settings["heads"])) for names in controls] == [4, 4]
+    wanted = model.generate(prompts, [model.layout.gates(off=names) for names in ([], "0.*", *controls)], 6)
+    with open("out/texts.csv", encoding="utf-8-sig") as file:
+        assert [row[3:] for row in csv.reader(file)][1:] == list(map(list, zip(*wanted)))
+    rates = [np.mean([answer.lower() in text.split() for answer, text in zip(answers, each)]) for each in wanted]
+    assert list(scores.details["rates"].values()) == pytest.approx(rates) and rates[0] == 2 / 3 != rates[1]
+    assert (
+        repr(wanted[1][0])[:12] in printed and "with every head: 67%" in printed and stored()[0]["format_version"] == 2
+    )
+
+    Path("texts.csv").write_text("prompt,answer\n" + "\n".join(f"{prompt},w4" for prompt in prompts))
+    assert "different run" in headgate(line, code=1)
+    headgate(line + " --overwrite --columns answer= --ablate mean")
+    assert hg.load_run("out").settings["metric"] == "share of unchanged texts"
+    assert "--max-new-tokens" in headgate("generate MODEL texts.csv --heads 0.1", code=1)
+    assert "1 to 6 heads" in headgate("generate MODEL texts.csv --heads '[01].*'", code=1)
+
+
+def test_a_report_and_a_comparison_touch_no_other_run(headgate):
+    headgate("sweep MODEL rows.csv --out out")
+    before = Path("out/report.html").read_bytes()
+    assert hg.load_run("out").details["attention"].keys() == set(hg.load_run("out").layout.names)
+    Path("out/report.html").unlink()
+    headgate("report out")
+    assert Path("out/report.html").read_bytes() == before
+    assert "rank correlation (Spearman): 1" in headgate("compare out out")
+    assert "one of the runs" in headgate("compare out out --out out --overwrite", code=1)
+    assert "no finished run" in headgate("report nowhere", code=1) and not Path("nowhere").exists()
 
 
 def test_the_other_analyses(headgate):

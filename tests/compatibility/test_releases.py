@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jax_headgate as hg
+from jax_headgate._cli import main
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("*/results.json")]
 ANALYSES = "sweep", "positions", "ablate", "rank", "pairs", "shapley", "circuit", "prune"
@@ -46,6 +47,23 @@ def test_its_runs_open_whole(release, analysis):
     assert (scores.analysis, scores.settings) == (analysis, run["settings"])
     for name in ("heads", "faithfulness", "fit_faithfulness", "held_out", "curve", "total", "sampling_stderr"):
         assert scores.details.get(name) == run.get(name)
+
+
+@pytest.mark.parametrize("analysis", ANALYSES)
+def test_its_runs_get_todays_page_and_can_be_compared(release, analysis, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys.modules["jax_headgate._cli.main"], "_set_up", lambda: None)
+    folder = shutil.copytree(release / "runs" / analysis, tmp_path / "run")
+    assert main(["report", str(folder)]) == 0
+    assert 'id="finding"' in (folder / "report.html").read_text("utf-8")
+    for path in (release / "runs" / analysis).iterdir():
+        assert path.suffix in (".html", ".png") or (folder / path.name).read_bytes() == path.read_bytes()
+
+    has_curve = analysis in ("circuit", "prune")
+    assert main(["compare", str(release / "runs" / analysis), str(folder), "--out", str(tmp_path / "out")]) == has_curve
+    if has_curve:
+        assert "sets of its own choosing" in capsys.readouterr().err
+    else:
+        assert {effect for _, effect in hg.load_run(tmp_path / "out").top(1000)} == {0}
 
 
 @pytest.mark.parametrize("name", ["small", "full-size"])

@@ -7,19 +7,26 @@ shared keys are repeated. A mean is taken before rotation, so the families that 
 """
 
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from make_tiny import PROJECTION, Runner, tiny, write
+from make_tiny import PROJECTION, Runner, text_modules, tiny, write
 
-FAMILIES = "gpt2 gpt_neox llama mistral qwen2 qwen3 gemma2 gemma3 bert roberta distilbert t5"
-UNROTATED, WITH_EDGES = ("gpt2", "bert", "t5"), ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
+WITH_EDGES = (
+    "gpt2 gpt_neo gpt_neox gptj opt llama mistral ministral ministral3 mixtral phi3 gemma qwen2 qwen3 qwen3_moe"
+)
+WITHOUT_EDGES = "gemma2 gemma3 gemma3_multimodal olmo2 olmo3 opt_post_norm bert roberta distilbert t5"
+UNROTATED = "gpt2", "bert", "t5"
 LAYER = re.compile(r"(?:^(encoder|decoder)\.block|^[a-z_.]+\.(?:h|layers|layer))\.(\d+)$")
-MLP = r"\.(mlp|ffn|DenseReluDense|\d+\.output\.dense)$"
-ATTENTION_NORM, MLP_NORM = r"\.(ln_1|input_layernorm)$", r"\.(ln_2|post_attention_layernorm)$"
+MLP = r"\.(mlp|ffn|fc2|DenseReluDense|\d+\.output\.dense)$"
+ATTENTION_NORM, MLP_NORM = (
+    r"\.(ln_1|input_layernorm|self_attn_layer_norm)$",
+    r"\.(ln_2|post_attention_layernorm|final_layer_norm)$",
+)
 
 
 class Hooked(torch.overrides.TorchFunctionMode):
@@ -27,7 +34,7 @@ class Hooked(torch.overrides.TorchFunctionMode):
 
     def __init__(self, model):
         super().__init__()
-        self.runner, self.modules = Runner(model), dict(model.named_modules())
+        self.runner, self.modules = Runner(model), text_modules(model)
         self.change, self.n_products = None, 0
         self.layers = {name: found for name in self.modules if (found := LAYER.search(name))}
         # Attention layers, in the order in which they run.
@@ -36,7 +43,7 @@ class Hooked(torch.overrides.TorchFunctionMode):
             place = ".".join(filter(None, found.groups()))
             self.rows += [place, f"cross.{found[2]}"][: 1 + (found[1] == "decoder")]
             self.before(name, f"resid.{place}")
-            adds = r"\.post_feedforward_layernorm$" if "gemma" in model.config.model_type else MLP
+            adds = r"\.post_feedforward_layernorm$" if re.match("gemma.|olmo", model.config.model_type) else MLP
             self.modules[self.inside(name, adds)].register_forward_hook(
                 lambda _, __, output, place=place: self.whole(f"mlp.{place}", output)
             )
@@ -49,7 +56,7 @@ class Hooked(torch.overrides.TorchFunctionMode):
 
     def whole(self, name, x):
         x = x.clone()
-        self.change(name, x[0, :, None])
+        self.change(name, x.view(-1, 1, x.shape[-1]))
         return x
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -103,12 +110,25 @@ def parts(hooked, rows, stand_ins, skip=()):
     return effects
 
 
+def own_norm(hooked, layer, name):
+    """GPT-J's MLP reads attention's norm. Here it normalises a copy of the stream by itself."""
+    block, entering = hooked.modules[layer], []
+    block.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0]))
+    block.mlp.register_forward_pre_hook(lambda *_: (block.ln_1.forward(hooked.whole(name, entering.pop())),))
+
+
 def edges(hooked, rows):
     """A receiver's norm is given the changed stream. For attention, one head's vector is kept from such a run."""
     for layer, found in hooked.layers.items():
         hooked.before(hooked.inside(layer, ATTENTION_NORM), f"into attention.{found[2]}")
-        hooked.before(hooked.inside(layer, MLP_NORM), f"into mlp.{found[2]}")
-    hooked.before(next(name for name in hooked.modules if re.search(r"^\w+\.(ln_f|\w*norm)$", name)), "into out")
+        if hooked.runner.model.config.model_type == "gptj":
+            own_norm(hooked, layer, f"into mlp.{found[2]}")
+        else:
+            hooked.before(hooked.inside(layer, MLP_NORM), f"into mlp.{found[2]}")
+    hooked.before(
+        next(name for name in hooked.modules if re.search(r"^[a-z_.]+\.(ln_f|norm|final_layer_norm)$", name)),
+        "into out",
+    )
     projections = [module for name, module in hooked.modules.items() if PROJECTION.search(name)]
 
     def sent(seen, sender):
@@ -146,7 +166,7 @@ def edges(hooked, rows):
     for sender in ("0.1", "0.3", "mlp.0"):
         names += [f"{sender}->{receiver}" for receiver in ("q.1.2", "k.1.1", "v.1.0", "v.1.3", "mlp.1", "out")]
     names += ["1.2->out", "mlp.1->out"]
-    if not getattr(hooked.runner.model.config, "use_parallel_residual", False):
+    if hooked.runner.model.config.model_type not in ("gpt_neox", "gptj"):
         names += ["0.2->mlp.0", "1.1->mlp.1"]
     return {name: hooked.effect(rows, patching(*name.split("->"))) for name in names}
 
@@ -167,7 +187,7 @@ def make(name):
         found["mean"] = parts(hooked, rows, lambda *_: means, skip="pattern")
     if name == "gemma3":
         found["zero"] = parts(hooked, rows, lambda *_: None)
-    if name in WITH_EDGES:
+    if name in WITH_EDGES.split():
         found["edges"] = edges(hooked, rows)
     # One head's pattern in the last layer, on the second row.
     seen = hooked.record(rows[1]["prompt"], rows[1]["answer"][: None if decoder else 1])
@@ -181,5 +201,5 @@ def make(name):
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    for name in FAMILIES.split():
+    for name in sys.argv[1:] or f"{WITH_EDGES} {WITHOUT_EDGES}".split():
         make(name)

@@ -1,6 +1,6 @@
 """Store what `transformers` computes for tiny random checkpoints, so that the tests need no PyTorch.
 
-    pip install torch transformers && python tests/data/make_tiny.py
+    pip install torch transformers && python tests/data/make_tiny.py [NAME ...]
 
 Every sequence runs alone and unpadded, once for each head, with a hook on the output projection's input.
 """
@@ -33,6 +33,10 @@ T5 = dict(
     relative_attention_num_buckets=8,
     relative_attention_max_distance=6,
     decoder_start_token_id=0,
+)
+OPT = dict(BASE, ffn_dim=20, max_position_embeddings=32, eos_token_id=1)
+VISION = dict(
+    hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1, image_size=4, patch_size=2
 )
 THREE = dict(id2label={0: "low", 1: "middle", 2: "high"})
 
@@ -82,6 +86,79 @@ MODELS = {
             rope_scaling=dict(rope_type="linear", factor=8.0),
         ),
     ),
+    "gemma": ("GemmaForCausalLM", LLAMA),
+    "gemma3_multimodal": (
+        "Gemma3ForConditionalGeneration",
+        dict(
+            text_config=dict(LLAMA, sliding_window=3, sliding_window_pattern=2),
+            vision_config=VISION,
+            mm_tokens_per_image=4,
+        ),
+    ),
+    "ministral": (
+        "MinistralForCausalLM",
+        dict(LLAMA, sliding_window=3, layer_types=["full_attention", "sliding_attention"]),
+    ),
+    "ministral3": (
+        "Mistral3ForConditionalGeneration",
+        dict(
+            text_config=dict(
+                rope(
+                    "yarn",
+                    original_max_position_embeddings=16,
+                    mscale=2.0,
+                    mscale_all_dim=1.0,
+                    llama_4_scaling_beta=0.1,
+                ),
+                model_type="ministral3",
+                pad_token_id=0,
+            ),
+            vision_config=dict(VISION, model_type="pixtral"),
+            image_token_index=3,
+            tie_word_embeddings=False,
+        ),
+    ),
+    "mixtral": ("MixtralForCausalLM", dict(LLAMA, num_local_experts=4, num_experts_per_tok=2)),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        dict(LLAMA, num_experts=5, num_experts_per_tok=2, moe_intermediate_size=8, mlp_only_layers=[1]),
+    ),
+    "olmo2": ("Olmo2ForCausalLM", LLAMA),
+    "olmo3": (
+        "Olmo3ForCausalLM",
+        dict(
+            LLAMA,
+            sliding_window=3,
+            layer_types=["sliding_attention", "full_attention"],
+            rope_scaling=dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=8),
+        ),
+    ),
+    "phi3": (
+        "Phi3ForCausalLM",
+        dict(
+            {name: value for name, value in LLAMA.items() if name != "head_dim"},
+            hidden_size=32,
+            pad_token_id=0,
+            sliding_window=3,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=16,
+            rope_scaling=dict(rope_type="longrope", short_factor=[1.0, 1.5, 2.0], long_factor=[3.0, 4.0, 5.0]),
+        ),
+    ),
+    "gpt_neo": (
+        "GPTNeoForCausalLM",
+        dict(
+            WIDE,
+            attention_types=[[["global", "local"], 1]],
+            window_size=3,
+            num_layers=2,
+            bos_token_id=2,
+            eos_token_id=1,
+        ),
+    ),
+    "gptj": ("GPTJForCausalLM", dict(GPT2, hidden_size=32, rotary_dim=4, n_inner=20)),
+    "opt": ("OPTForCausalLM", OPT),
+    "opt_post_norm": ("OPTForCausalLM", dict(OPT, do_layer_norm_before=False, word_embed_proj_dim=8)),
     "bert": ("BertForMaskedLM", WIDE),
     "bert_classifier": ("BertForSequenceClassification", dict(WIDE, **THREE)),
     "roberta": ("RobertaForMaskedLM", dict(WIDE, type_vocab_size=1)),
@@ -94,13 +171,19 @@ MODELS = {
         dict(T5, feed_forward_proj="gated-gelu", num_decoder_layers=1, tie_word_embeddings=False),
     ),
 }
-PROJECTION = re.compile(r"(attn\.c_proj|attention\.dense|o_proj|attention\.output\.dense|out_lin|Attention\.o)$")
+PROJECTION = re.compile(
+    r"(attn\.c_proj|attention\.dense|o_proj|out_proj|attention\.output\.dense|out_lin|Attention\.o)$"
+)
 
 
 def task_of(model):
     name = type(model).__name__
-    kinds = {"MaskedLM": "masked", "Classification": "classifier", "Generation": "seq2seq"}
+    kinds = {"MaskedLM": "masked", "Classification": "classifier", "T5ForConditionalGeneration": "seq2seq"}
     return next((task for ending, task in kinds.items() if name.endswith(ending)), "causal")
+
+
+def text_modules(model):
+    return {name: module for name, module in model.named_modules() if "vision_tower" not in name}
 
 
 class Runner:
@@ -108,8 +191,8 @@ class Runner:
 
     def __init__(self, model, mask=3):
         self.model, self.task, self.mask, self.change = model, task_of(model), mask, None
-        self.projections = [module for name, module in model.named_modules() if PROJECTION.search(name)]
-        self.n_heads = model.config.num_attention_heads
+        self.projections = [module for name, module in text_modules(model).items() if PROJECTION.search(name)]
+        self.n_heads = model.config.get_text_config().num_attention_heads
         for layer, module in enumerate(self.projections):
             module.register_forward_pre_hook(lambda _, inputs, layer=layer: self._hook(layer, inputs[0]))
 
@@ -193,4 +276,5 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     for name, recipe in MODELS.items():
-        make(name, *recipe)
+        if name in (sys.argv[1:] or MODELS):
+            make(name, *recipe)

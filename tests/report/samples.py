@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jax_headgate import compare
+from jax_headgate._edges import EdgeLayout
 from jax_headgate._layout import Layer, Layout
 from jax_headgate._scores import Scores
 
@@ -13,7 +15,7 @@ SETTINGS = {
     "devices": 1,
 }
 AXES = {"positions": ("layer", "head", "position"), "pairs": ("first", "second")}
-AXES |= dict.fromkeys(("ablate", "circuit", "prune"), ("set",))
+AXES |= dict.fromkeys(("ablate", "circuit", "prune", "generate"), ("set",))
 
 
 def layout(n_layers, n_heads):
@@ -26,7 +28,7 @@ def scores(analysis, per_example, **fields):
     with np.errstate(invalid="ignore"):
         effect = per_example.mean(-1)
         stderr = per_example.std(-1, ddof=1) / count**0.5 if count > 1 else effect * np.nan
-    axes = AXES.get(analysis, ("layer", "head"))
+    axes = fields.pop("axes", AXES.get(analysis, ("layer", "head")))
     defaults = {
         "layout": layout(*per_example.shape[:2]) if axes[0] == "layer" else layout(12, 12),
         "effect": effect,
@@ -117,4 +119,47 @@ def one_example():
     return scores("sweep", np.zeros((2, 3, 1)), settings={})
 
 
+def senders():
+    rows = [Layer("attn", 0, (0,), 8, part="embed")]
+    for i in range(2):
+        rows += [Layer("attn", i, (0, 1), 4), Layer("attn", i, (0,), 8, part="mlp")]
+    return Layout(tuple(rows))
+
+
+def direct():
+    return scores("direct", np.where(senders().present[..., None], noisy(5, 2, 8), np.nan), layout=senders())
+
+
+def edges():
+    every = EdgeLayout.of(senders(), parallel=False)
+    return scores("sweep", noisy(len(every.names), 8), layout=every, axes=("name",), labels=tuple(every.names))
+
+
+def edge_circuit():
+    found, every = circuit(), edges().layout
+    kept = {
+        "heads": ["embed->v.0.1", "0.1->out"],
+        "edge_effects": [-1.0, 0.5],
+        "edge_estimates": [0] * len(every.names),
+    }
+    return scores("circuit", found.per_example, layout=every, labels=found.labels, details=found.details | kept)
+
+
+def texts(written=(" Paris.", " Rome")):
+    labels = "without 9.6", "control 1: without 1.1"
+    details = {
+        "rates": dict(zip(("with every head", *labels), (1.0, 0.5, 1.0))),
+        "texts": [[" Paris.", " Oslo"], [written[0], written[1]], [" Paris.", " Oslo, then"]],
+        "ended": [[True, True], [True, False], [True, False]],
+        "answers": [["Paris"], ["Oslo"]],
+    }
+    settings = SETTINGS | {"ablation": "zero", "metric": "share with the answer", "heads": ["9.6"], "max_new_tokens": 3}
+    return scores("generate", [[0, -1], [0, 0]], labels=labels, details=details, settings=settings)
+
+
+def comparison():
+    return compare(scores("sweep", noisy(4, 6, 8)), scores("sweep", 2 * noisy(4, 6, 8) + 0.1))
+
+
 EVERY = [sweep, rank, shapley, stacks, positions, pairs, ablate, circuit, prune, broken, one_example]
+EVERY += [direct, edges, edge_circuit, texts, comparison]

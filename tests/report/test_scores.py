@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from report import samples
 
 from jax_headgate._scores import non_finite
@@ -79,6 +80,38 @@ def test_the_heatmap_is_centred_on_zero_and_marks_noise_and_estimates():
     assert drawn(ax, "within noise").get_xydata().tolist() == [[1, 0], [0, 1]]
     [hatched] = drawn(ax, "estimated").get_paths()
     assert hatched.vertices[:4].mean(0).tolist() == [2, 0]
+
+
+def test_what_is_not_significant_or_is_estimated_is_faded():
+    # With two degrees of freedom, -4 has p = 0.020, and it is the fourth smallest of six.
+    for exact, wanted in ((True, [[1, 0], [0, 1]]), (np.arange(6).reshape(2, 3) > 0, [[0, 0], [1, 0], [0, 1]])):
+        ax = samples.sweep(exact=np.broadcast_to(exact, (2, 3))).plot().axes[0]
+        assert [path.vertices[:4].mean(0).tolist() for path in drawn(ax, "faded").get_paths()] == wanted
+
+
+def test_a_plot_goes_into_the_users_axes_at_the_users_scale():
+    figure = Figure()
+    left, middle, right = figure.subfigures(1, 2)[0].subplots(1, 3)
+    left.set_title("mine")
+    assert samples.sweep().plot(ax=left, vmax=3) is figure
+    assert (left.images[0].get_clim(), left.get_title(), left.images[0].colorbar.extend) == ((-3, 3), "mine", "both")
+    samples.ablate().plot(middle, vmax=5)
+    assert (middle.get_xlim(), len(middle.patches)) == ((-5, 5), 3)
+    samples.stacks().plot(right, vmax=1)
+    assert [(ax.get_title(), ax.images[0].get_clim()) for ax in right.child_axes] == [
+        (name, (-1, 1)) for name in ("encoder", "decoder", "cross")
+    ]
+    own = Figure().subplots(3)
+    samples.stacks().plot(own)
+    assert [len(ax.images) for ax in own] == [1, 1, 1]
+    assert png(figure, dpi=20) and not figure.get_suptitle()
+    for scores, options in (
+        (samples.stacks(), {"ax": own[:2]}),
+        (samples.circuit(), {"vmax": 1}),
+        (samples.sweep(), {"vmax": 0}),
+    ):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            scores.plot(**options)
 
 
 def test_each_stack_has_its_own_panel_with_absent_heads_blank():

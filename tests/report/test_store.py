@@ -41,8 +41,16 @@ def test_a_stored_run_loads_back_whole(tmp_path, make):
     for field in dataclasses.fields(scores):
         np.testing.assert_equal(getattr(loaded, field.name), getattr(scores, field.name))
     assert loaded.per_example.dtype == np.float32
-    picture = {"ablate": "effects", "circuit": "curve", "prune": "curve"}.get(scores.analysis, "heatmap")
-    assert set(contents(tmp_path / "new" / "run")) == COMMON | {f"{picture}.png"}
+    own = {
+        "ablate": {"effects.png"},
+        "circuit": {"curve.png"},
+        "prune": {"curve.png"},
+        "edges": {"effects.png", "graph.json"},
+        "edge_circuit": {"curve.png", "graph.json"},
+        "texts": {"effects.png", "texts.csv"},
+        "comparison": {"scatter.png"},
+    }
+    assert set(contents(tmp_path / "new" / "run")) == COMMON | own.get(make.__name__, {"heatmap.png"})
 
 
 def test_a_sweeps_table_has_exactly_five_columns(tmp_path):

@@ -17,6 +17,8 @@ class Rotary:
     frequencies: tuple[float, ...] = static()
     """One for each rotated pair. Dimensions past twice their number are left alone."""
     magnitude: float = static(default=1.0)
+    neighbours: bool = static(default=False)
+    """A pair is two neighbouring dimensions, and not one from each half."""
 
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Rotate `(*tokens, head, dim)` by `(*tokens,)` positions."""
@@ -25,6 +27,9 @@ class Rotary:
         angles = positions.astype(jnp.float32)[..., None, None] * frequencies
         cos, sin = jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude
         first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        if self.neighbours:
+            # The result is in halves all the same: queries and keys alike are reordered, so no score changes.
+            first, second = x[..., : 2 * half : 2], x[..., 1 : 2 * half : 2]
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
@@ -52,7 +57,10 @@ def rotary(dim: int, parameters: Mapping[str, Setting], context: int) -> Rotary:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, dim - 1)
         slowed = np.clip((np.arange(len(frequencies)) - low) / (high - low or 0.001), 0, 1)
-        magnitude = left.pop("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        has_both = left.get("mscale") and left.get("mscale_all_dim")
+        weights = (left.pop("mscale"), left.pop("mscale_all_dim")) if has_both else (1, 0)
+        above, below = (1 + 0.1 * weight * math.log(max(factor, 1)) for weight in weights)
+        magnitude = left.pop("attention_factor", above / below)
     if left:
         raise ValueError(f"the rope setting {', '.join(left)} is not implemented for rope type {kind!r}")
     return Rotary(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), magnitude)

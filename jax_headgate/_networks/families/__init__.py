@@ -11,9 +11,14 @@ from . import bert as bert
 from . import distilbert as distilbert
 from . import gemma as gemma
 from . import gpt2 as gpt2
+from . import gpt_neo as gpt_neo
 from . import gpt_neox as gpt_neox
+from . import gptj as gptj
 from . import llama as llama
 from . import mistral as mistral
+from . import olmo as olmo
+from . import opt as opt
+from . import phi3 as phi3
 from . import qwen as qwen
 from . import t5 as t5
 

@@ -1,30 +1,8 @@
 """BERT, RoBERTa and XLM-R, as masked language models and as classifiers."""
 
-import jax
-
-from ..._pytrees import node
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, Activation, After, Embedding, LayerNorm, Norm, Readout
+from ..layers import MLP, Activation, Embedding, Norm, PostNorm, Readout
 from ..network import Block, Network, Tower
-
-
-@node
-class PostNorm(After):
-    first: LayerNorm
-    mlp: MLP
-    second: LayerNorm
-
-    keeps_sums = False
-
-    def streams(self, x: jax.Array, attended: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = self.first(x + attended)
-        return x, x
-
-    def branch(self, read: jax.Array) -> jax.Array:
-        return self.mlp(read)
-
-    def join(self, stream: jax.Array, added: jax.Array) -> jax.Array:
-        return self.second(stream + added)
 
 
 def classifier(build: NetworkBuilder, tower: Tower, context: int, pooler: str, activation: str, output: str) -> Network:

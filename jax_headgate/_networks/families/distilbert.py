@@ -1,9 +1,9 @@
 """DistilBERT, as a masked language model and as a classifier."""
 
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, Embedding
+from ..layers import MLP, Embedding, PostNorm
 from ..network import Block, Network, Tower
-from .bert import PostNorm, classifier, masked
+from .bert import classifier, masked
 
 _EPS = 1e-12
 

@@ -1,30 +1,22 @@
-"""Gemma 2 and Gemma 3 text: norms around each branch, and windows in some layers."""
+"""Gemma. From Gemma 2 on, there are norms around each branch, and windows in some layers."""
 
 from typing import Any
 
-import jax
-
-from ..._pytrees import node
-from ..attention.positions import rotary
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, After, RMSNorm
+from ..layers import Sandwich
 from ..network import Block, Network
 from .llama import Decoder
 
 
-@node
-class Sandwich(After):
-    after_attention: RMSNorm
-    before_mlp: RMSNorm
-    after_mlp: RMSNorm
-    mlp: MLP
-
-    @property
-    def attention_norm(self) -> RMSNorm:
-        return self.after_attention
-
-    def branch(self, read: jax.Array) -> jax.Array:
-        return self.after_mlp(self.mlp(self.before_mlp(read)))
+@family("gemma")
+def gemma(build: NetworkBuilder) -> Network:
+    decoder = Decoder(build, 8192, head_dim=256, n_keys=16)
+    decoder.read_bias()
+    # The first releases say "gelu", and mean its tanh form.
+    build.config.require("hidden_act", "gelu", "gelu_pytorch_tanh")
+    build.config.require("hidden_activation", "gelu_pytorch_tanh")
+    decoder.activation, decoder.norm_offset, decoder.tied = ("hidden_activation", "gelu_pytorch_tanh"), 1.0, True
+    return decoder.network(decoder.block, decoder.width**0.5)
 
 
 def _decoder(build: NetworkBuilder, context: int) -> Decoder:
@@ -62,19 +54,25 @@ def gemma2(build: NetworkBuilder) -> Network:
 
 
 @family("gemma3_text")
-def gemma3(build: NetworkBuilder) -> Network:
+def gemma3_text(build: NetworkBuilder) -> Network:
     config = build.config
+    # The published 4B and 12B leave these out.
+    config.assume(vocab_size=262208, num_attention_heads=8, bos_token_id=2)
     decoder = _decoder(build, 131072)
     period = config.get("sliding_window_pattern", 6)
     sliding = decoder.sliding(lambda i: (i + 1) % period > 0)
-    by_kind, scaling = config.get("rope_parameters", None) or {}, config.get("rope_scaling", None) or {}
-    if set(by_kind) - {"full_attention", "sliding_attention"}:
-        raise ValueError("the config setting rope_parameters must be given for each kind of layer")
-    full = {"rope_theta": config.get("rope_theta", 1e6), **(by_kind.get("full_attention") or {}), **scaling}
-    local = {"rope_theta": config.get("rope_local_base_freq", 1e4), **(by_kind.get("sliding_attention") or {})}
+    full, local = decoder.rotations(config.get("rope_theta", 1e6), config.get("rope_local_base_freq", 1e4))
 
     def block(i: int) -> Block:
-        rotation = rotary(decoder.head_dim, local if sliding[i] else full, decoder.context)
-        return _block(decoder, i, sliding[i], rotary=rotation, **decoder.head_norms(i))
+        return _block(decoder, i, sliding[i], rotary=local if sliding[i] else full, **decoder.head_norms(i))
 
     return decoder.network(block, decoder.width**0.5, config.get("final_logit_softcapping", None))
+
+
+@family("gemma3")
+def gemma3(build: NetworkBuilder) -> Network:
+    """The language model of the multimodal checkpoints."""
+    build.config.architecture("ForConditionalGeneration")
+    build.config.open_text_part()
+    build.config.require("final_logit_softcapping")  # `transformers` would not apply it here.
+    return gemma3_text(build)

@@ -1,10 +1,13 @@
-"""Llama, and the plan of it that Mistral, Qwen and Gemma vary."""
+"""Llama, and the plan of it that its relatives vary."""
 
 from collections.abc import Callable
 from typing import Any
 
+from ..._checkpoints.config import Setting
+from ..attention.positions import Rotary, rotary
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, After, Embedding, PreNorm, Readout, RMSNorm
+from ..experts import Experts
+from ..layers import MLP, After, Embedding, Linear, Norm, PreNorm, Readout, RMSNorm
 from ..network import Block, Network, Tower
 
 
@@ -40,6 +43,15 @@ class Decoder:
             raise ValueError(f"the config setting layer_types={kinds} is not implemented for {self.n_layers} layers")
         return [kind == "sliding_attention" for kind in kinds]
 
+    def rotations(self, full_theta: Setting, local_theta: Setting) -> tuple[Rotary, Rotary]:
+        """For the layers that see everything, and for those with a window, which older configs never scale."""
+        by_kind, scaling = self.config.get("rope_parameters", None) or {}, self.config.get("rope_scaling", None) or {}
+        if set(by_kind) - {"full_attention", "sliding_attention"}:
+            raise ValueError("the config setting rope_parameters must be given for each kind of layer")
+        full = {"rope_theta": full_theta, **(by_kind.get("full_attention") or {}), **scaling}
+        local = {"rope_theta": local_theta, **(by_kind.get("sliding_attention") or {})}
+        return rotary(self.head_dim, full, self.context), rotary(self.head_dim, local, self.context)
+
     def norm(self, name: str, width: int | None = None) -> RMSNorm:
         scale = self.build.vector(f"{name}.weight", width or self.width)
         return RMSNorm(scale, self.config.get("rms_norm_eps", 1e-6), self.norm_offset)
@@ -59,17 +71,34 @@ class Decoder:
         down = self.build.linear(f"{at}.down_proj", hidden, self.width, self.mlp_bias)
         return MLP(up, self.build.activation(*self.activation), down, gate)
 
+    def experts(self, at: str, names: tuple[str, str, str], count: int, hidden: int, renormalised: bool) -> Experts:
+        """`names` are those of an expert's gate, up and down projections."""
+
+        def stacked(name: str, n_in: int, n_out: int) -> Linear:
+            return self.build.stacked([f"{at}.experts.{expert}.{name}" for expert in range(count)], n_in, n_out)
+
+        n_chosen = self.config.get("num_experts_per_tok")
+        if n_chosen > count:
+            raise ValueError(f"config.json gives each token {n_chosen} experts, of {count}")
+        gate, up = (stacked(name, self.width, hidden) for name in names[:2])
+        stack = MLP(up, self.build.activation(*self.activation), stacked(names[2], hidden, self.width), gate)
+        return Experts(self.build.linear(f"{at}.gate", self.width, count, bias=False), stack, n_chosen, renormalised)
+
+    def pre_norm(self, i: int, mlp: Norm) -> PreNorm:
+        return PreNorm(self.norm(f"layers.{i}.post_attention_layernorm"), mlp)
+
     def block(self, i: int, after: After | None = None, /, **attention: Any) -> Block:
-        at = f"layers.{i}.self_attn"
+        names = ("qkv",) * 3 if attention.get("in_rows") else ("q", "k", "v")
+        q, k, v, output = (f"layers.{i}.self_attn.{name}_proj" for name in (*names, "o"))
         return self.build.block(
             self.build.layer(i, self.n_heads, self.head_dim),
-            (f"{at}.q_proj", f"{at}.k_proj", f"{at}.v_proj", f"{at}.o_proj"),
-            after or PreNorm(self.norm(f"layers.{i}.post_attention_layernorm"), self.mlp(i)),
+            (q, k, v, output),
+            after or self.pre_norm(i, self.mlp(i)),
             width=self.width,
             n_heads=self.n_heads,
             n_keys=self.n_keys,
             biases=self.biases,
-            norm=self.norm(f"layers.{i}.input_layernorm"),
+            norm=attention.pop("norm", self.norm(f"layers.{i}.input_layernorm")),
             rotary=attention.pop("rotary", None) or self.build.rotary(self.head_dim, self.context),
             **attention,
         )

@@ -1,7 +1,7 @@
-"""Qwen2, with biased queries, keys and values, and Qwen3, with normalised queries and keys."""
+"""Qwen2, with biased queries, keys and values; Qwen3, with normalised queries and keys; and Qwen3 with experts."""
 
 from ..builder import NetworkBuilder, family
-from ..network import Network
+from ..network import Block, Network
 from .llama import Decoder
 
 
@@ -26,3 +26,26 @@ def qwen3(build: NetworkBuilder) -> Network:
     decoder.read_bias()
     windows = _windows(decoder)
     return decoder.network(lambda i: decoder.block(i, window=windows[i], **decoder.head_norms(i)))
+
+
+@family("qwen3_moe")
+def qwen3_moe(build: NetworkBuilder) -> Network:
+    config = build.config
+    decoder = Decoder(build, context=32768, n_keys=4)
+    decoder.read_bias()
+    size = config.get("sliding_window", 4096)
+    window = size if config.get("use_sliding_window", False) else None
+    config.get("max_window_layers", None)  # Here a window is in every layer, whatever this says.
+    # `transformers` 5 saves the count under another name.
+    count = config.get("num_local_experts", None) or config.get("num_experts")
+    hidden, renormalised = config.get("moe_intermediate_size"), config.get("norm_topk_prob", False)
+    dense, period = config.get("mlp_only_layers", None) or [], config.get("decoder_sparse_step", 1)
+
+    def block(i: int) -> Block:
+        after = None
+        if i not in dense and (i + 1) % period == 0:
+            names = "gate_proj", "up_proj", "down_proj"
+            after = decoder.pre_norm(i, decoder.experts(f"layers.{i}.mlp", names, count, hidden, renormalised))
+        return decoder.block(i, after, window=window, **decoder.head_norms(i))
+
+    return decoder.network(block)

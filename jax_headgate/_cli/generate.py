@@ -1,0 +1,65 @@
+"""`headgate generate`."""
+
+import argparse
+import shutil
+import textwrap
+from functools import partial
+from itertools import zip_longest
+
+from .._analysis.texts import side_by_side, with_controls
+from .._generation import Sampling, check_lengths
+from .._report import TEXTS
+from .._scores import Scores, reading
+from .._scores.data import clip
+from .job import Job
+from .options import add_common, add_seed, positive
+
+SUMMARY = "show the text that a model writes with and without some heads, beside a control of random ones"
+EXAMPLE = "headgate generate gpt2 prompts.csv --heads 9.6,9.9"
+
+_ROWS_SHOWN, _NARROWEST = 10, 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser, scored=False)
+    parser.add_argument("--heads", required=True, help="the heads to ablate, such as 9.6,9.9")
+    parser.add_argument("--controls", type=positive, default=1, metavar="N", help="random sets to try (default: 1)")
+    parser.add_argument("--max-new-tokens", type=positive, default=32, metavar="N", help="default: 32")
+    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which takes the likeliest token")
+    parser.add_argument("--top-p", type=float, default=1.0, help="sample from this much probability (default: 1)")
+    add_seed(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    sampling = Sampling.checked(args.temperature, args.top_p, args.seed)
+    job = Job(args, generates=True)
+    description, tokenizer = job.description, job.description.tokenizer
+    sets = with_controls(job.layout, args.heads, args.controls, args.seed)
+    check_lengths(description.outline, job.study, args.max_new_tokens)
+    analyse = partial(
+        side_by_side,
+        sets=sets,
+        answers=[[one if isinstance(one, str) else tokenizer.decode(one) for one in each] for each in job.answers],
+        decode=partial(tokenizer.decode, special=False),
+        max_new_tokens=args.max_new_tokens,
+        end_tokens=description.end_tokens,
+        sampling=sampling,
+    )
+    job.run(analyse, replaced=[job.folder / TEXTS], show=_shown)
+
+
+def _shown(scores: Scores) -> str:
+    names, texts = list(scores.details["rates"]), scores.details["texts"]
+    width = max(_NARROWEST, (shutil.get_terminal_size((120, 24)).columns + 3) // len(names) - 3)
+
+    def columns(cells: list[str]) -> list[str]:
+        wrapped = zip_longest(*(textwrap.wrap(cell, width) for cell in cells), fillvalue="")
+        return [" | ".join(cell.ljust(width) for cell in line).rstrip() for line in wrapped]
+
+    rows, lines = reading.example_rows(scores), ["", *columns(names)]
+    for (number, prompt), *written in list(zip(rows, *texts))[:_ROWS_SHOWN]:
+        # As a Python literal, no text can move the cursor or pass for empty.
+        lines += ["", f"row {number}: {clip(prompt, 100)!r}", *columns(list(map(repr, written)))]
+    if len(rows) > _ROWS_SHOWN:
+        lines += ["", f"and {len(rows) - _ROWS_SHOWN:,} more rows, in {TEXTS}"]
+    return "\n".join([*lines, "", str(scores)])

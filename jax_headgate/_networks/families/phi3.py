@@ -1,0 +1,55 @@
+"""Phi-3 and Phi-4: Llama with fused projections."""
+
+import math
+
+import numpy as np
+
+from ..attention.positions import Rotary, rotary
+from ..builder import NetworkBuilder, family
+from ..layers import MLP
+from ..network import Block, Network
+from .llama import Decoder
+
+
+@family("phi3")
+def phi3(build: NetworkBuilder) -> Network:
+    config = build.config
+    config.assume(rms_norm_eps=1e-5)
+    # They were published with a copy of the code that `transformers` has since taken in.
+    code = (config.get("auto_map", None) or {}).get("AutoModelForCausalLM")
+    if code is not None and not str(code).endswith("modeling_phi3.Phi3ForCausalLM"):
+        raise ValueError(f"the config setting auto_map names {code}, and no checkpoint's own code is run")
+    config.require("full_attn_mod", 1)
+    decoder = Decoder(build, context=4096)
+    rotation, window, hidden = _rotation(decoder), config.get("sliding_window", None), config.get("intermediate_size")
+
+    def block(i: int) -> Block:
+        gate, up = build.halves(f"layers.{i}.mlp.gate_up_proj", decoder.width, hidden)
+        down = build.linear(f"layers.{i}.mlp.down_proj", hidden, decoder.width, bias=False)
+        mlp = MLP(up, build.activation(*decoder.activation), down, gate)
+        return decoder.block(i, decoder.pre_norm(i, mlp), in_rows=True, rotary=rotation, window=window)
+
+    return decoder.network(block)
+
+
+def _rotation(decoder: Decoder) -> Rotary:
+    """It may shorten the decoder's context."""
+    config = decoder.config
+    rope = decoder.build.rope_parameters(
+        rope_theta=config.get("rope_theta", 10000.0), partial_rotary_factor=config.get("partial_rotary_factor", 1.0)
+    )
+    dim = int(decoder.head_dim * rope.pop("partial_rotary_factor"))
+    trained = config.get("original_max_position_embeddings", 4096)
+    rope.pop("original_max_position_embeddings", None)
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su", "yarn"):
+        return rotary(dim, rope, decoder.context)
+
+    stretch = max(rope.pop("factor", None) or decoder.context / trained, 1)
+    magnitude = rope.pop("attention_factor", None) or math.sqrt(1 + math.log(stretch, trained))
+    slowing = rope.pop("short_factor", None) or ()
+    if len(slowing) != dim // 2:
+        raise ValueError(f"the rope setting short_factor must have {dim // 2} numbers")
+    # One token past the trained length, every token before it would be rotated by `long_factor` instead.
+    decoder.context = min(decoder.context, trained)
+    plain = rotary(dim, rope | {"rope_type": "default", "long_factor": None}, decoder.context)
+    return Rotary(tuple(np.divide(plain.frequencies, slowing).tolist()), magnitude)
