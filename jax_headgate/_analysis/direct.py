@@ -18,7 +18,7 @@ _DIRECT = register(
     Analysis(
         "direct",
         "Direct share of each head",
-        meaning="A direct share is what one of them adds to the logit difference through the last norm alone, with "
+        meaning="A direct share is what one head adds to the logit difference through the last norm alone, with "
         "that norm's scale held as it is. The shares and the biases sum to the baseline.",
         quantity="direct share of the logit difference",
         format_version=2,

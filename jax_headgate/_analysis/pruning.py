@@ -28,7 +28,8 @@ def _draw_curve(ax: "Axes", scores: ScoreData) -> None:
     curve = scores.details["curve"]
     beside_random(ax, curve["fractions"], curve["metric"], curve["random"], "least important first", "removal")
     whole_model(ax, scores.baseline)
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.locator_params("x", steps=[1, 2, 5, 10])
     ax.set_xlabel("heads removed")
     ax.set_ylabel(f"{drawable(reading.metric_name(scores))} on held-out examples", **LITERAL)
     ax.legend(frameon=False, fontsize=8)

@@ -98,7 +98,8 @@ class Effects:
         used = sorted({i for row in affected for i, _, _ in row})
         length = min(_PROMPT_LENGTH, max(40, _PROMPT_BUDGET // max(len(used), 1)))
         labels, baseline = reading.example_rows(scores), scores.baseline_per_example
-        shown = {i: (labels[i][0], clip(labels[i][1], length), f"{baseline[i]:.3g}") for i in used}
+        word = "baselines differ by" if "runs" in scores.details else "baseline"
+        shown = {i: (labels[i][0], clip(labels[i][1], length), f"{word} {baseline[i]:.3g}") for i in used}
         return {"affected": affected, "examples": shown}
 
     def _first(self) -> int:
@@ -150,7 +151,7 @@ class Effects:
         lines = [f"<tr><td></td>{columns}"]
         for name, cells in zip(grid.rows, self.canonical[grid.cells].tolist()):
             lines.append(f'<tr><th scope="row">{escape(name)}</th>{"".join(map(self._cell, cells))}')
-        axes = f"Rows: {grid.row_axis}." + f" Columns: {grid.column_axis}." * bool(grid.column_axis)
+        axes = f"Rows: {grid.row_axis}. Columns: {grid.column_axis}." if grid.column_axis else ""
         heading = f"<b>{escape(grid.title)}.</b> " if grid.title else ""
         label = escape(f"Heatmap {grid.title}".strip() + f". {axes} Move with the arrow keys.")
         return (
@@ -172,6 +173,8 @@ class Effects:
     def _legend(self) -> str:
         light, dark = (",".join(to_hex(colours(x)) for x in np.linspace(0, 1, 11)) for colours in (_LIGHT, _DARK))
         used = {name: words for cell in self.row_of for name, words in self._marks(cell).items()}
+        if "weak" in used:
+            used["weak"] = "faded: not significant"
         if any((~studied(self.scores)).flat[grid.cells].any() for grid in self.grids):
             used["absent"] = "absent or not studied"
         keys = "".join(f'<span><i class="{name}"></i>{words}</span>' for name, words in used.items())

@@ -26,8 +26,8 @@ def figures(scores: Scores) -> str:
     panels = panels_of(scores)
     if has_graph(scores) and "edge_effects" not in scores.details:
         exact = np.flatnonzero(scores.exact & (scores.effect != 0))
-        largest = exact[np.argsort(-np.abs(scores.effect[exact]), kind="stable")[:_MOST_EDGES]]
-        panels = [graph_panel({scores.labels[i]: float(scores.effect[i]) for i in largest})] * bool(len(exact)) + panels
+        if effects := {scores.labels[i]: float(scores.effect[i]) for i in exact}:
+            panels = [graph_panel(effects, _MOST_EDGES), *panels]
     title = reading.title(scores)
     return "".join(_figure(panel, title, str(number)) for number, panel in enumerate(panels))
 

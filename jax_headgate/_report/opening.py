@@ -5,7 +5,7 @@ import numpy as np
 from .._layout import noun_of
 from .._scores import Scores, reading
 from .._scores.analyses import analysis_of
-from .._scores.axes import axes_of
+from .._scores.axes import Pairs, axes_of
 from .._scores.data import clip, margin, size, studied
 from .._scores.significance import FALSE_DISCOVERY_RATE, q_values
 
@@ -25,6 +25,8 @@ _METRICS = {
     "probability": "how likely the model finds the answer",
     "accuracy": "the share of prompts on which the model prefers the answer",
     "loss": "the mean negative log-probability of the scored tokens",
+    "share with the answer": "how many of the generated texts contain it, as whole words in any case",
+    "share of unchanged texts": "how many are the same as with every head",
     "KL divergence": "how far the model's prediction moves from its unchanged one",
 }
 _LOWER_IS_BETTER, _HIGHER_IS_BETTER = ("loss", "kl"), ("logprob", "probability", "accuracy")
@@ -45,11 +47,16 @@ _EDGE = (
 
 
 def setting(scores: Scores) -> list[str]:
-    """The model, the task, what was done and how it was measured."""
+    """A paragraph each for the model and its task, for what was done, and for how it was measured."""
     if "runs" in scores.details:
         return _two_runs(scores)
-    sentences = [_model(scores), *_example(scores), *_replacement(scores), *_metric(scores)]
-    return [*sentences, reading.about_parts(scores, analysis_of(scores).meaning), *_direction(scores)]
+    meaning = reading.about_parts(scores, analysis_of(scores).meaning)
+    paragraphs = [
+        [_model(scores), *_example(scores)],
+        _replacement(scores),
+        [*_metric(scores), meaning, *_direction(scores)],
+    ]
+    return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
 def finding(scores: Scores) -> str:
@@ -67,12 +74,14 @@ def finding(scores: Scores) -> str:
     effect, half = scores.effect[first], margin(scores)[first]
     interval = f" (95% interval {effect - half:+.3g} to {effect + half:+.3g})" if np.isfinite(half) else ""
     kind = "" if scores.exact[first] else "estimated "
-    text = f"The largest {kind}{word} is {effect:+.3g}{interval}, for {clip(axes.caption(first), 120)}."
+    owner = "the trial" if axes.noun == "set" else "the pair" if axes.note(first) else axes.noun
+    text = f"The largest {kind}{word} is {effect:+.3g}{interval}, for {owner} {clip(axes.caption(first), 120)}."
     if others := [f"{clip(axes.caption(index), 60)} ({scores.effect[index]:+.3g})" for index in largest[1:]]:
         text += f" Next {'come' if len(others) > 1 else 'comes'} {' and '.join(others)}."
     if len(entries) > 1 and any(np.isfinite(q[index]) for index in entries):
         count = sum(q[index] <= FALSE_DISCOVERY_RATE for index in entries)
-        text += f" Of {len(entries):,} {word}s, {count:,} {'is' if count == 1 else 'are'} significant."
+        text += f" Of {len(entries):,} {word}s, {count:,} {'is' if count == 1 else 'are'} significant"
+        text += ", and the largest is not." if count and q[first] > FALSE_DISCOVERY_RATE else "."
     return text
 
 
@@ -184,6 +193,11 @@ def _direction(scores: Scores) -> list[str]:
     helps_if_positive = (metric in _LOWER_IS_BETTER) != bool(scores.settings.get("restore"))
     helps, harms = ("positive", "negative") if helps_if_positive else ("negative", "positive")
     colour = "blue" if helps_if_positive else "red"
+    if isinstance(axes_of(scores), Pairs):
+        return [
+            f"A {helps} effect ({colour}) of one {noun} means that it helps the model. A {helps} interaction means "
+            "that the two matter more together than apart, as when one stands in for the other."
+        ]
     return [
         f"A {helps} effect ({colour}) means that what was changed helps the model, and a {harms} one that it harms."
     ]
@@ -198,10 +212,8 @@ def _two_runs(scores: Scores) -> list[str]:
     )
     return [
         f"This compares two runs. The first: {details['subtitles'][0]}. The second: {details['subtitles'][1]}.",
-        f"Both measure the {details['quantity']}.",
-        pairing,
-        analysis_of(scores).meaning,
-        "In the scatter plot, a point on the diagonal is the same in both.",
+        f"Both measure the {details['quantity']}. {pairing}",
+        f"{analysis_of(scores).meaning} In the scatter plot, a point on the diagonal is the same in both.",
     ]
 
 

@@ -22,15 +22,17 @@ function token([index, text]) {
 }
 
 function attention([query, ...keys]) {
-  const line = element("div", "attends from ", "attention");
-  line.append(...token(query), " to");
+  const line = element("div", "attention of ", "attention");
+  const from = element("span", "", "key");
+  from.append(...token(query));
+  line.append(from, " on");
   for (const key of keys) {
     const item = element("span", "", "key");
     item.style.setProperty("--weight", key[2]);
     item.append(...token(key), ` ${Math.round(100 * key[2])}%`);
     line.append(" ", item);
   }
-  if (!keys.length) line.append(" many tokens, each a little");
+  if (!keys.length) line.append(" no token above 2%");
   return line;
 }
 
@@ -53,7 +55,7 @@ function choose(row) {
   const items = affected[row].map(([example, effect, lines]) => {
     const [number, prompt, baseline] = examples[example];
     const item = element("li", "");
-    item.append(element("b", effect), element("span", ` row ${number}, baseline ${baseline}`, "hint"));
+    item.append(element("b", effect), element("span", ` row ${number}, ${baseline}`, "hint"));
     item.append(element("div", prompt, "prompt"), ...lines.map(attention));
     return item;
   });

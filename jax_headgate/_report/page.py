@@ -34,7 +34,7 @@ def page(scores: Scores, command: str | None) -> str:
 <main>
 <h1>{title}</h1>
 <p class="subtitle">{subtitle}</p>
-<p id="setting">{escape(" ".join(opening.setting(scores)))}</p>
+{"".join(f'<p class="setting">{escape(paragraph)}</p>' for paragraph in opening.setting(scores))}
 <p id="finding">{escape(opening.finding(scores))}</p>
 {warnings}
 {sections.definitions(reading.findings(scores))}
@@ -42,7 +42,8 @@ def page(scores: Scores, command: str | None) -> str:
 <section>
 {figures(scores)}
 {effects.heatmaps()}
-<p class="hint">{escape(opening.names(scores))} <span id="zeros">{escape(opening.zeros(scores))}</span></p>
+<p class="hint">{escape(opening.names(scores))}</p>
+<p class="hint">{escape(opening.zeros(scores))}</p>
 </section>
 <section id="panel" aria-labelledby="chosen">
 <h2 id="chosen">The chosen effect</h2>

@@ -74,8 +74,9 @@ def order_of_pruning(scores: Scores) -> str:
     heads = scores.details["heads"]
     ends = np.round(np.array(curve["fractions"]) / curve["fractions"][-1] * len(heads)).astype(int).tolist()
     rounds = "".join(
-        f"<li>{escape(', '.join(heads[start:stop]))} <span class=hint>(the metric is then {metric:.4g})</span></li>"
-        for start, stop, metric in zip(ends, ends[1:], curve["metric"][1:])
+        f"<li>Round {number}: {escape(', '.join(heads[start:stop]))} "
+        f"<span class=hint>(the metric is then {metric:.4g})</span></li>"
+        for number, (start, stop, metric) in enumerate(zip(ends, ends[1:], curve["metric"][1:]), 1)
     )
     hint = "Round by round, the least important first. Importance is scored again after each."
     return f'<h2>Order of removal</h2><p class="hint">{hint}</p><ol id="rounds">{rounds}</ol>'
@@ -95,7 +96,7 @@ def reproduction(scores: Scores, command: str | None) -> str:
     settings = scores.settings
     # Only a command records its release, and this page may be drawn by a later one.
     version = f" {settings['version']}" if "version" in settings else ""
-    if command and settings.get("revision") and "--revision" not in command:
+    if command and command.startswith("headgate ") and settings.get("revision") and "--revision" not in command:
         command += f" --revision {shlex.quote(str(settings['revision']))}"
     install = (
         f"<p>This was made with jax_headgate{escape(version)}. To install it, run this in a clone of its "

@@ -12,17 +12,15 @@ from matplotlib.patches import FancyArrowPatch
 from .._edges import owner_of
 from .drawing import BLUE, MARK, RED
 
-# More would hide each other.
-_MOST_EDGES = 60
 _STYLES: dict[str, Any] = {"q": (0, (4, 2)), "k": (0, (1, 1.5)), "v": "-", "": "-"}
 # Edges between the same two nodes bend differently.
 _BENDS = {"q": 0.2, "k": -0.2, "v": 0.08, "": -0.1}
 
 
-def draw_graph(ax: Axes, effects: Mapping[str, float]) -> None:
-    """The edges with the largest effects. Colour is the sign, width the size, and the line's style the receiver."""
+def draw_graph(ax: Axes, effects: Mapping[str, float], most: int) -> None:
+    """The `most` edges with the largest effects. Colour is the sign, width the size, and the line's style the receiver."""
     finite = [name for name, effect in effects.items() if np.isfinite(effect)]
-    shown = sorted(finite, key=lambda name: -abs(effects[name]))[:_MOST_EDGES]
+    shown = sorted(finite, key=lambda name: -abs(effects[name]))[:most]
     ax.set_axis_off()
     if not shown:
         return

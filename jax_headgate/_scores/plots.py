@@ -78,10 +78,11 @@ def panels_of(scores: ScoreData, vmax: float | None = None) -> list[Panel]:
     return [bars_panel(scores, vmax)] if axes_of(scores).as_bars else []
 
 
-def graph_panel(effects: dict[str, float]) -> Panel:
+def graph_panel(effects: dict[str, float], most: int = 60) -> Panel:
+    """More edges than `most` would hide each other."""
     from .graph import draw_graph
 
-    return Panel(partial(draw_graph, effects=effects), 7.6, is_graph=True)
+    return Panel(partial(draw_graph, effects=effects, most=most), 7.6, is_graph=True)
 
 
 def bars_panel(scores: ScoreData, vmax: float | None = None) -> Panel:

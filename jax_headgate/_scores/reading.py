@@ -91,7 +91,7 @@ def metric_name(scores: ScoreData) -> str:
         return clip(scores.details["task"]["metric"], 40)
     if setting == "logprob":
         # No probability has a positive logarithm.
-        is_difference = (scores.baseline_per_example > 0).any()
+        is_difference = (scores.baseline_per_example > 1e-3).any()
         return "log-probability difference" if is_difference else "log-probability (or difference)"
     return "KL divergence" if setting == "kl" else clip(setting, 40)
 

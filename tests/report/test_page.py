@@ -122,7 +122,7 @@ def test_text_from_models_and_in_plots_stays_text(show, kind):
     }[kind]
     find = show(scores)
     assert wanted in texts(find(selector))
-    assert (len(find("script")), len(find("img, #setting *"))) == (2, 0)
+    assert (len(find("script")), len(find("img, .setting *"))) == (2, 0)
 
 
 def test_the_arrows_move_through_the_heatmap_and_each_cell_is_named(show, browser):

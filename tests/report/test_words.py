@@ -34,7 +34,7 @@ def test_a_report_opens_with_the_task_the_method_and_the_finding(tiny_model):
         "The metric is the logit difference",
         "A negative effect (red) means that what was changed helps",
         f"The largest effect is {effect:+.3g} (95% interval",
-        f"for {top}.",
+        f"for head {top}.",
         "w5 -3 w6 -2 w7 -1 w6 @X",
     ):
         assert wanted in text
@@ -73,15 +73,16 @@ def test_a_run_that_does_not_record_its_answers_is_named_only_for_what_it_shows(
 )
 def test_the_direction_that_helps_follows_the_metric_and_restoring(metric, restore, helps):
     scores = samples.sweep(settings=samples.SETTINGS | {"metric": metric, "restore": restore})
-    assert opening.setting(scores)[-1].startswith(f"A {helps} effect")
+    assert f"A {helps} effect" in opening.setting(scores)[-1]
 
 
 def test_zeros_the_order_of_pruning_and_the_command_are_explained():
     text = words(samples.sweep(), "headgate sweep tiny")
     assert "1 effect is exactly zero on every example. That happens where what was patched is the same" in text
     assert "pip install . " in text and "headgate sweep tiny --revision abc123" in text
-    assert "--revision abc123" not in words(samples.sweep(), "headgate sweep tiny --revision step8")
-    assert "0.1 (the metric is then 1.9) 3.3 (the metric is then 1.5)" in words(samples.prune())
+    for command in ("headgate sweep tiny --revision step8", "python mine.py"):
+        assert "--revision abc123" not in words(samples.sweep(), command)
+    assert "Round 1: 0.1 (the metric is then 1.9) Round 2: 3.3 (the metric is then 1.5)" in words(samples.prune())
 
 
 def test_sets_of_gates_are_described(tiny_model):
