@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib.metadata import version
@@ -11,9 +12,12 @@ QUICK_COMPILING = {
     "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     "JAX_COMPILATION_CACHE_DIR": str(Path(__file__).parents[1] / ".pytest_cache/programs"),
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    # Later releases have only the slower way of generating code, and refuse this flag.
-    "XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else "",
+    # Two workers fill two cores, so more threads only wait for each other.
+    "XLA_FLAGS": "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false",
 }
+# Later releases have only the slower way of generating code, and refuse this flag.
+if version("jaxlib").startswith("0.10."):
+    QUICK_COMPILING["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 for name, value in QUICK_COMPILING.items():
     os.environ.setdefault(name, value)
 
@@ -61,6 +65,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(part in item.nodeid for part in QUICK):
             item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and searching all that has been imported for cycles took a fifth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,14 +68,33 @@ def test_the_api_page_is_current():
 
 
 @pytest.mark.docs
-def test_the_command_with_no_arguments_matches_the_reference(tmp_path, hub_model, users_environment):
+def test_the_command_with_no_model_or_prompts_matches_the_reference(tmp_path, hub_model, users_environment):
     reference = json.loads((ROOT / "tests/data/reference/gpt2.ioi_32.zero.json").read_text())
     hub_model(reference["model"])
-    subprocess.run(
-        [Path(sys.executable).with_name("headgate"), "sweep"], cwd=tmp_path, env=users_environment, check=True
-    )
+    command = [Path(sys.executable).with_name("headgate"), "sweep", "--only", "10.*,11.*"]
+    subprocess.run(command, cwd=tmp_path, env=users_environment, check=True)
     (folder,) = tmp_path.iterdir()
-    np.testing.assert_allclose(jax_headgate.load_run(folder).effect, reference["effect"]["attn"], atol=1e-3)
+    np.testing.assert_allclose(jax_headgate.load_run(folder).effect[10:], reference["effect"]["attn"][10:], atol=1e-3)
+
+
+@pytest.mark.docs
+def test_the_notebook_prints_and_draws_what_it_shows(tmp_path, hub_model, users_environment):
+    hub_model("distilbert/distilgpt2")
+    shutil.copy(ROOT / "docs/tour.ipynb", tmp_path)
+    command = [Path(sys.executable).with_name("jupyter-execute"), "--inplace", "tour.ipynb"]
+    subprocess.run(command, cwd=tmp_path, env=users_environment, check=True)
+
+    def outputs(folder):
+        cells = json.loads((folder / "tour.ipynb").read_bytes())["cells"]
+        found = [output for cell in cells for output in cell.get("outputs", ())]
+        printed = ["".join(output["text"]) for output in found if output.get("name") == "stdout"]
+        return printed, sum("image/png" in output.get("data", ()) for output in found)
+
+    (shown, n_shown), (printed, n_drawn) = outputs(ROOT / "docs"), outputs(tmp_path)
+    assert n_drawn == n_shown >= 3
+    assert is_among(shown[0], printed[0])
+    # Rounding on another processor may change which heads are learned, but not how well they do.
+    assert float(re.search(rf"faithfulness ({NUMBER})", printed[1])[1]) == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

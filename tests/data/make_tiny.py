@@ -183,7 +183,7 @@ def task_of(model):
 
 
 def text_modules(model):
-    return {name: module for name, module in model.named_modules() if "vision_tower" not in name}
+    return {name: module for name, module in model.named_modules() if not re.search("vision_tower|projector", name)}
 
 
 class Runner:

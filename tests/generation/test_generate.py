@@ -3,6 +3,7 @@
 import json
 import zlib
 
+import jax
 import numpy as np
 import plain
 import pytest
@@ -38,6 +39,7 @@ def test_cached_decoding_equals_a_whole_pass_at_every_step(tmp_path, name):
     if name == "llama_yarn":
         folder = hg.prune(folder, "0.1,1.*", tmp_path / "pruned")
     model, n_new = hg.load_model(folder), 8
+    whole_pass = jax.jit(hg.gated(model))
     for seed in range(3):
         prompts = [rng.integers(4, 24, length).tolist() for length in rng.integers(1, 9, 3)]
         # The sets agree up to some layer, and so share their first ones.
@@ -49,10 +51,10 @@ def test_cached_decoding_equals_a_whole_pass_at_every_step(tmp_path, name):
             new = np.array([one.tokens for one in written])
             tokens = np.array([[0] * (8 - len(prompt)) + prompt for prompt in prompts])
             if name == "t5":
-                logits = hg.gated(model)(own, tokens, tokens > 0, decoder_tokens=np.pad(new, ((0, 0), (1, 0))))[:, :-1]
+                logits = whole_pass(own, tokens, tokens > 0, decoder_tokens=np.pad(new, ((0, 0), (1, 0))))[:, :-1]
             else:
                 mask = np.pad(tokens > 0, ((0, 0), (0, n_new)), constant_values=True)
-                logits = hg.gated(model)(own, np.hstack([tokens, new]), mask)[:, 7:-1]
+                logits = whole_pass(own, np.hstack([tokens, new]), mask)[:, 7:-1]
             logits = np.asarray(logits)
             wanted = np.take_along_axis(logits, new[..., None], -1)[..., 0] - np.logaddexp.reduce(logits, -1)
             np.testing.assert_allclose([one.log_probabilities for one in written], wanted, atol=5e-5)

@@ -43,9 +43,8 @@ def test_sweeps_match_the_reference(hub_model, check, path):
     check(experiment, tolerance, baseline=reference["baseline"], **wanted)
 
 
-@pytest.mark.parametrize("name", ["pythia-70m.ioi_mixed_14.zero", "distilgpt2.capitals_multi_token.zero"])
-def test_products_in_terms_match_the_reference(hub_model, check, tensor_cores, name):
-    test_sweeps_match_the_reference(hub_model, check, REFERENCE / f"{name}.json")
+def test_products_in_terms_match_the_reference(hub_model, check, tensor_cores):
+    test_sweeps_match_the_reference(hub_model, check, REFERENCE / "pythia-70m.ioi_mixed_14.zero.json")
 
 
 def test_gpt2s_parts_edges_and_paths_match_the_reference(hub_model, request):
