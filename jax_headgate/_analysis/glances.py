@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .._layout import Layout
 from .._networks.inspection import strongest_keys
 from .._packing.padded import padded_batches, read_by_model
 from .._packing.source import PromptSource
+from .._prompts.samples import Input, Sample
 from .._prompts.study import Study
 from .._scores import Scores, reading
 from .._scores.axes import axes_of
@@ -56,10 +58,11 @@ def with_glances(scores: Scores, experiment: Experiment) -> Scores:
     if not examples:
         return scores
 
-    seen, lines = _look(source, devices, examples), dict[str, dict[str, object]]()
+    read = replace(study, samples=tuple(map(_up_to_the_choice, study.samples)))
+    seen, lines = _look(replace(source, study=read), devices, examples), dict[str, dict[str, object]]()
     tokens = {}
     for example in examples:
-        prompt, decoder = read_by_model(study, example)
+        prompt, decoder = read_by_model(read, example)
         tokens[example] = {
             "prompt": study.spell(prompt.tokens),
             "decoder": study.spell(decoder.tokens if decoder else ()),
@@ -69,9 +72,10 @@ def with_glances(scores: Scores, experiment: Experiment) -> Scores:
         for place in places:
             if (example := indices[place]) in tokens:
                 found, sides = seen[row, example], sides_of(layer)
-                query = _query(study, example, sides[0], name.partition("@")[2])
+                position = name.partition("@")[2]
+                query = _query(study if position else read, example, sides[0], position)
                 froms, tos = [tokens[example][side] for side in sides]
-                own = _lines(found, layer.heads.index(head), query, froms, tos, elsewhere="@" not in name)
+                own = _lines(found, layer.heads.index(head), query, froms, tos, elsewhere=not position)
                 lines.setdefault(name, {})[str(place)] = own
     return replace(scores, details={**scores.details, "attention": lines})
 
@@ -95,6 +99,16 @@ def _wanted(scores: Scores, layout: Layout) -> Iterator[tuple[str, tuple[int, in
         name = axes.name(tuple(map(int, np.unravel_index(cell, scores.effect.shape)))) if sizes[cell] >= 0 else ""
         if head := head_in(name):
             yield name, layout.index(head), most_affected(scores, cell, PROMPTS_SHOWN)
+
+
+def _up_to_the_choice(sample: Sample) -> Sample:
+    """Where all answers begin alike, as whole sentences do, the token that decides comes after that beginning."""
+    if sample.whole or not sample.wrong_answers:
+        return sample
+    columns = zip(*(ids[:-1] for ids in sample.answers + sample.wrong_answers))
+    common = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+    prompt = Input(sample.prompt.tokens + common, sample.prompt.segments + (0,) * len(common))
+    return replace(sample, prompt=prompt, asked_at=sample.asked_at + len(common))
 
 
 def _look(source: PromptSource, devices: Devices, examples: list[int]) -> dict[tuple[int, int], _Seen]:

@@ -69,7 +69,7 @@ def side_by_side(
             metric, hits = _CONTAINS, [list(map(contains, each, answers)) for each in texts]
         else:
             metric, hits = _SAME, [[text == whole for text, whole in zip(each, texts[0])] for each in texts]
-        values = np.array(hits, np.float32)
+        values, ended = np.array(hits, np.float32), np.array([[one.ended for one in each] for each in found])
 
         labels = [f"without {' '.join(sets[0])}"]
         labels += [f"control {number}: without {' '.join(names)}" for number, names in enumerate(sets[1:], 1)]
@@ -78,7 +78,7 @@ def side_by_side(
             "task": {**runner.task(), **task},
             "rates": dict(zip(["with every head", *labels], values.mean(1, dtype=np.float64).tolist())),
             "texts": texts,
-            "ended": [[one.ended for one in each] for each in found],
+            "ended": ended.tolist(),
             "answers": list(map(list, answers)),
         }
         settings = {
@@ -88,8 +88,23 @@ def side_by_side(
             "max_new_tokens": max_new_tokens,
         }
         settings |= sampling.settings
-        effects = values[1:] - values[0]
-        return summarise(runner, _GENERATE, Sets, values[0], effects, labels=labels, settings=settings, details=details)
+        warnings = []
+        if any(answers) and (n_cut := int((~ended & (values == 0)).sum())):
+            warnings.append(
+                f"{n_cut:,} of the {int((values == 0).sum()):,} texts that lack the answer were cut off at "
+                f"{max_new_tokens} tokens, and might have come to it"
+            )
+        return summarise(
+            runner,
+            _GENERATE,
+            Sets,
+            values[0],
+            values[1:] - values[0],
+            labels=labels,
+            settings=settings,
+            details=details,
+            warnings=warnings,
+        )
 
 
 def contains(text: str, answers: Sequence[str]) -> bool:

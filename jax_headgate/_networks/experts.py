@@ -83,12 +83,14 @@ def _in_shared_blocks(stack: MLP, tokens: jax.Array, chosen: jax.Array) -> jax.A
 
 
 @_in_shared_blocks.def_vmap
-def _share_blocks(count: int, is_batched: PyTree, stack: MLP, *arrays: jax.Array) -> tuple[jax.Array, bool]:
+def _share_blocks(
+    count: int, is_batched: PyTree, stack: MLP, tokens: jax.Array, chosen: jax.Array
+) -> tuple[jax.Array, bool]:
     """Configurations of gates choose different experts. As one set of tokens, they still read each expert once."""
     if any(jax.tree.leaves(is_batched[0])):
         axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
-        return jax.vmap(_in_blocks, axes)(stack, *arrays), True
-    tokens, chosen = (jnp.broadcast_to(array, (count, *array.shape[-2:])) for array in arrays)
+        return jax.vmap(_in_blocks, axes)(stack, tokens, chosen), True
+    tokens, chosen = (jnp.broadcast_to(array, (count, *array.shape[-2:])) for array in (tokens, chosen))
     outputs = _in_shared_blocks(stack, jax.lax.collapse(tokens, 0, 2), jax.lax.collapse(chosen, 0, 2))
     return outputs.reshape(*chosen.shape, -1), True
 
@@ -106,6 +108,7 @@ def _through_experts_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, 
     changes = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
 
     def of_changing(changing: dict[int, jax.Array]) -> jax.Array:
-        return _in_blocks(*jax.tree.unflatten(structure, [changing.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        stack, tokens, chosen = jax.tree.unflatten(structure, [changing.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return _in_blocks(stack, tokens, chosen)
 
     return jax.jvp(of_changing, ({i: leaves[i] for i in changes},), (changes,))

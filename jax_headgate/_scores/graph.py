@@ -18,7 +18,7 @@ _BENDS = {"q": 0.2, "k": -0.2, "v": 0.08, "": -0.1}
 
 
 def draw_graph(ax: Axes, effects: Mapping[str, float], most: int) -> None:
-    """The `most` edges with the largest effects. Colour is the sign, width the size, and the line's style the receiver."""
+    """The `most` edges with the largest effects. Colour is the sign, width the size, and style the receiver."""
     finite = [name for name, effect in effects.items() if np.isfinite(effect)]
     shown = sorted(finite, key=lambda name: -abs(effects[name]))[:most]
     ax.set_axis_off()

@@ -117,6 +117,8 @@ def test_texts_are_shown_and_stored_beside_a_control(headgate, tiny_model):
         repr(wanted[1][0])[:12] in printed and "with every head: 67%" in printed and stored()[0]["format_version"] == 2
     )
 
+    assert "lack the answer were cut off at 6 tokens" in printed
+
     Path("texts.csv").write_text("prompt,answer\n" + "\n".join(f"{prompt},w4" for prompt in prompts))
     assert "different run" in headgate(line, code=1)
     headgate(line + " --overwrite --columns answer= --ablate mean")

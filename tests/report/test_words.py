@@ -98,7 +98,9 @@ def test_sets_of_gates_are_described(tiny_model):
 @pytest.mark.parametrize(("name", "only"), [("gpt2", "1.2,2.0@X"), ("bert", "1.2"), ("t5", "encoder.1.2,cross.0.1")])
 def test_the_attention_that_is_stored_is_that_of_the_whole_pattern(tiny_model, name, only):
     task = tiny.stored(name)["task"]
-    experiment = tiny_model(name).experiment([row | {"at_X": 1} for row in tiny.rows(task)])
+    experiment = tiny_model(name).experiment(
+        [{"prompt": row["prompt"], "answer": [4], "at_X": 1} for row in tiny.rows(task)]
+    )
     labels = tuple(only.split(","))
     made_up = samples.scores(
         "sweep",
@@ -127,3 +129,10 @@ def test_the_attention_that_is_stored_is_that_of_the_whole_pattern(tiny_model, n
                     )
     with pytest.raises(ValueError, match="not of that experiment"):
         with_glances(samples.sweep(), experiment)
+
+
+def test_attention_is_shown_from_the_token_at_which_the_answers_part(tiny_model):
+    experiment = tiny_model().experiment([{"prompt": "w5 w6", "answer": "w7 w8 w9", "wrong_answer": "w7 w10"}])
+    (query, *keys), *_ = with_glances(hg.sweep(experiment, only="2.1"), experiment).details["attention"]["2.1"]["0"]
+    pattern = hg.attention(tiny_model().experiment(["w5 w6 w7"], metric="kl"), "2.1")["2.1"][0, 2]
+    assert (query, keys[0][2]) == ([2, "w7"], pytest.approx(pattern.max(), abs=0.006))
