@@ -14,7 +14,7 @@ GROUPS = {
     "Arrays": "gate_heads gate_heads_batched gate_sets split_heads merge_heads",
     "Any JAX model": "gated find_heads record_heads mark Layout",
     "Pretrained models": "load_model Model read_prompts prune",
-    "Results": "Scores save_run load_run",
+    "Results": "Scores compare save_run load_run",
     "Analyses": "Experiment sweep ablate rank pairs shapley circuit least_important",
 }
 OPENING = """\
