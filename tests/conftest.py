@@ -23,6 +23,7 @@ for name, value in QUICK_COMPILING.items():
 
 import jax
 import pytest
+import tiers
 import tiny
 from hypothesis import settings
 
@@ -43,28 +44,13 @@ def pytest_addoption(parser):
     parser.addoption("--every-head", action="store_true", help="check all heads of real models, not a sample")
 
 
-# Parts of the names of the tests that `-m quick` runs.
-QUICK = (
-    "test_heads.py",
-    "tests/prompts/",
-    "test_precision.py::test_split_products_keep",
-    "test_gated.py",
-    "test_store.py",
-    "test_every_heads_effect_matches_transformers[llama-zero",
-    "test_every_heads_effect_matches_transformers[t5-patch",
-    "test_any_stack_of_gates_matches_a_loop[extra1",
-    "test_gradients_agree_with_finite_differences[patch",
-    "test_each_method_equals_a_loop[Precision.SPLIT-True-options1",
-    "test_a_sweep_prints_and_stores",
-    "test_its_runs_open_whole",
-)
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(part in item.nodeid for part in QUICK):
+        if tiers.is_quick(item):
             item.add_marker("quick")
+        if tiers.is_slow(item):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

@@ -65,7 +65,15 @@ def test_many_sets_are_run_a_slice_at_a_time(tiny_model, monkeypatch):
     assert np.nansum(shares.effect) == pytest.approx(plain.effect(ROWS, plain.off(*heads)).mean(), abs=5e-5)
 
 
-def test_ctrl_c_during_a_garbage_collection_still_stops_the_analysis(tiny_model, monkeypatch):
+@pytest.fixture
+def ctrl_c():
+    """Python's usual handler, which it does not install in a shell's background job."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_during_a_garbage_collection_still_stops_the_analysis(tiny_model, monkeypatch, ctrl_c):
     class Interrupted:
         def __del__(self):
             signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,53 @@
+"""Which tests run first, and which only on request."""
+
+# Parts of the names of the tests that `-m quick` runs.
+QUICK = (
+    "test_heads.py",
+    "tests/prompts/",
+    "test_precision.py::test_split_products_keep",
+    "test_gated.py",
+    "test_store.py",
+    "test_every_heads_effect_matches_transformers[llama-zero",
+    "test_every_heads_effect_matches_transformers[t5-patch",
+    "test_any_stack_of_gates_matches_a_loop[extra1",
+    "test_gradients_agree_with_finite_differences[patch",
+    "test_each_method_equals_a_loop[Precision.SPLIT-True-options1",
+    "test_a_sweep_prints_and_stores",
+    "test_its_runs_open_whole",
+)
+
+# The cases that only `-m slow` and `.ci/run --all` run, which keeps CI within its time. Each repeats a check on one
+# more model or size, or is a long worked example. A new case is not listed, and so always runs.
+SLOW_CASES = {
+    # The heads and logits of every family are always checked, and parts and edges for each layout of a block.
+    "test_every_parts_effect_matches_hooks": (
+        "bert-mean gemma-patch gemma2-patch gemma3_multimodal-patch gpt_neo-patch ministral-patch ministral3-patch "
+        "mistral-patch olmo3-patch opt-patch qwen2-patch qwen3-patch qwen3_moe-patch t5-mean"
+    ),
+    "test_edges_match_hooks": "gemma gpt_neo gptj ministral ministral3 opt phi3 qwen2 qwen3 qwen3_moe",
+    "test_cached_decoding_equals_a_whole_pass_at_every_step": "olmo3 gpt_neo gptj opt_post_norm mixtral phi3",
+    "test_pruning_twice_and_emptying_a_layer_equals_gating": "llama_linear qwen2 distilbert_classifier phi3 gptj",
+    "test_sweeps_match_the_reference": "gpt2.ioi_32.mean gpt2.ioi_32.zero distilgpt2.capitals_multi_token.zero",
+    "test_encoders_and_t5_match_transformers": "bert-base-uncased roberta-base t5-small",
+    "test_real_models_write_and_score_as_in_transformers": "openai-community/gpt2",
+    "test_every_float32_program_lowers_for_cuda_and_tpu_and_rounds_no_product": "t5-False",
+    "test_local_devices_share_a_sweep": "8",
+    "test_examples_run": "any-model circuits models parts",
+}
+# Whole tests, of what a quicker test checks on a tiny model or from Python.
+SLOW_TESTS = (
+    "test_a_circuits_graph_is_evaluated_again",
+    "test_bfloat16_keeps_pythias_head_map",
+    "test_gpt2_as_a_plain_function_matches_the_reference",
+    "test_gpt2_has_its_known_heads_shares_and_patterns",
+    "test_products_in_terms_match_the_reference",
+)
+
+
+def is_quick(item):
+    return any(part in item.nodeid for part in QUICK)
+
+
+def is_slow(item):
+    test, _, case = item.name.removesuffix("]").partition("[")
+    return test in SLOW_TESTS or case in SLOW_CASES.get(test, "").split()
