@@ -56,8 +56,10 @@ def draw_graph(ax: Axes, effects: Mapping[str, float], most: int) -> None:
         ax.add_patch(arrow)
     x, y = np.array(list(places.values())).T
     ax.set(xlim=(x.min() - 0.9, x.max() + 0.9), ylim=(y.min() - 0.6, y.max() + 0.6))
-    cut = f"The {len(shown)} of {len(effects):,} edges with the largest effects; " if len(shown) < len(effects) else ""
-    ax.set_title(f"{cut}the widest is {effects[shown[0]]:+.3g}".capitalize(), fontsize=9)
+    drawn = "An edge's width shows the effect of ablating it"
+    if len(shown) < len(effects):
+        drawn = f"The {len(shown)} of {len(effects):,} edges with the largest effects"
+    ax.set_title(f"{drawn}; the widest is {effects[shown[0]]:+.3g}", fontsize=9)
     keys = {
         "ablation lowers the metric": Line2D([], [], color=RED),
         "raises it": Line2D([], [], color=BLUE),

@@ -205,6 +205,13 @@ def test_every_kind_of_page_works_on_a_phone_by_keyboard_in_the_dark_and_in_prin
         check(browser, find)
 
 
+def test_numbers_in_the_table_stay_on_one_line_on_a_phone(show, browser):
+    find = show(samples.ablate(), width=360)
+    count_lines = "const text = new Range(); text.selectNodeContents(arguments[0]); return text.getClientRects().length"
+    numbers = find("#effects td:not(:first-child, :last-child)")
+    assert {browser.execute_script(count_lines, cell) for cell in numbers} == {1}
+
+
 def test_a_printed_heatmap_has_its_colours(show, browser):
     show(samples.sweep())
     pdf = base64.b64decode(browser.execute_cdp_cmd("Page.printToPDF", {"printBackground": False})["data"])
