@@ -109,9 +109,13 @@ def _rows(
         parsed.append((number, parts))
     # A counterfactual may be plain text in some rows, and a conversation in others.
     filled = list(dict.fromkeys(name for _, parts in parsed for name in parts if name != "counterfactual_messages"))
-    for name in filled:
-        cause = f"{name} is empty, though other rows have one"
-        problems.extend((number, cause) for number, parts in parsed if name not in parts)
+    for number, parts in parsed:
+        if "messages" in filled and parts["prompt"] is None:
+            # Turns that could not be read are reported already. They, and the answer in them, are bad and not empty.
+            parts.setdefault("messages", None)
+            parts.setdefault("answer", None)
+        missing = [name for name in filled if name not in parts]
+        problems.extend((number, f"{name} is empty, though other rows have one") for name in missing)
 
     bad = {number for number, _ in problems}
     good = [(number, parts) for number, parts in parsed if number not in bad]

@@ -129,3 +129,11 @@ def test_a_prompt_column_comes_before_messages_unless_they_are_asked_for():
 def test_a_conversation_that_would_be_misread_is_refused(row, message):
     with pytest.raises(ValueError, match=f"row 1: messages .*{message}"):
         hg.read_prompts([row])
+
+
+@pytest.mark.parametrize("bad", ["Hello", '[{"role": "user"', [{"role": "USER", "content": "Hi"}]])
+def test_unreadable_turns_beside_good_ones_are_not_called_empty(bad):
+    good = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    with pytest.raises(ValueError, match="row 2: messages") as refusal:
+        hg.read_prompts([{"messages": good}, {"messages": bad}])
+    assert "is empty" not in str(refusal.value)
