@@ -112,6 +112,7 @@ def _rows(
     for number, parts in parsed:
         if "messages" in filled and parts["prompt"] is None:
             # Turns that could not be read are reported already. They, and the answer in them, are bad and not empty.
+            # Marking them in `_parts` would add them to `filled`, and so fault good rows that need neither.
             parts.setdefault("messages", None)
             parts.setdefault("answer", None)
         missing = [name for name in filled if name not in parts]
