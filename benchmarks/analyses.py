@@ -1,10 +1,10 @@
 """How good and how fast the shortcuts are.
 
-python benchmarks/analyses.py [rank] [circuit]
+python benchmarks/analyses.py [rank] [circuit] [--models NAME ...]
 """
 
+import argparse
 import itertools
-import sys
 from functools import partial
 
 import tasks
@@ -18,9 +18,9 @@ UNSEEN_TASKS = tasks.agreement, tasks.pronoun
 MODELS = "distilbert/distilgpt2", MODEL, "HuggingFaceTB/SmolLM2-135M"
 
 
-def rank():
+def rank(models):
     found, fast, slow = [], [], []
-    for name in MODELS:
+    for name in models:
         model = jax_headgate.load_model(name)
         for task, ablation in itertools.product(UNSEEN_TASKS, ("patch", "zero")):
             experiment = model.experiment(tasks.rows(task, model, 32), ablation=ablation)
@@ -54,6 +54,11 @@ def circuit():
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", default=["rank", "circuit"])
+    parser.add_argument("--models", nargs="+", default=MODELS, help="the models that rank is tried on")
+    args = parser.parse_args()
+    benchmarks = {"rank": partial(rank, args.models), "circuit": circuit}
     print(machine())
-    for name in sys.argv[1:] or ("rank", "circuit"):
-        {"rank": rank, "circuit": circuit}[name]()
+    for name in args.names:
+        benchmarks[name]()

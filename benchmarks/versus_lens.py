@@ -1,10 +1,11 @@
 """Sweep GPT-2 on 32 indirect-object prompts, here and in TransformerLens, on the CPU under Linux.
 
-    pip install transformer-lens && python benchmarks/versus_lens.py [zero] [patch]
+    pip install transformer-lens && python benchmarks/versus_lens.py [zero] [patch] [--repeats N]
 
 Every measurement is a process of its own, and they run one after another.
 """
 
+import argparse
 import json
 import os
 import statistics
@@ -23,12 +24,12 @@ import jax_headgate
 WORK = {"zero": 4.94e12, "patch": 1.95e12}
 
 
-def in_python(ablation):
+def in_python(ablation, repeats):
     """A shared machine's speed drifts, so each warm sweep is set against the matmul rates on either side."""
     experiment = jax_headgate.load_model("openai-community/gpt2").experiment(IOI, ablation=ablation)
     first, scores = timed(lambda: jax_headgate.sweep(experiment))
     rates, warm = [matmul_rate()], []
-    for _ in range(3):
+    for _ in range(repeats):
         warm.append(timed(lambda: jax_headgate.sweep(experiment))[0])
         rates.append(matmul_rate())
     shares = [WORK[ablation] / seconds / statistics.mean(rates[i : i + 2]) for i, seconds in enumerate(warm)]
@@ -43,8 +44,8 @@ def in_python(ablation):
     )
 
 
-def compare(ablation):
-    ours = json.loads(process(__file__, "--python", ablation)[2])
+def compare(ablation, repeats):
+    ours = json.loads(process(__file__, "--python", ablation, str(repeats))[2])
     with tempfile.TemporaryDirectory() as scratch:
         command = "-m", "jax_headgate", "sweep", "openai-community/gpt2", IOI, "--ablate", ablation, "--out"
         cold, again = (process(*command, Path(scratch, name), XDG_CACHE_HOME=scratch, HF_HOME=HUB) for name in "ab")
@@ -75,10 +76,14 @@ def compare(ablation):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--python"]:
-        in_python(sys.argv[2])
+        in_python(sys.argv[2], int(sys.argv[3]))
     else:
         from huggingface_hub.constants import HF_HOME as HUB
 
+        parser = argparse.ArgumentParser()
+        parser.add_argument("ablations", nargs="*", default=list(WORK))
+        parser.add_argument("--repeats", type=int, default=3, help="how many warm sweeps to time in each dtype")
+        args = parser.parse_args()
         print(machine())
-        for ablation in sys.argv[1:] or WORK:
-            compare(ablation)
+        for ablation in args.ablations:
+            compare(ablation, args.repeats)
