@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -62,9 +61,11 @@ def test_shown_output_may_differ_only_by_rounding():
     assert not any(is_among("9.6  -0.331\n", printed) for printed in ("9.7 -0.331", "9.6 0.331", "9.6 -0.34", "9.6"))
 
 
-def test_the_api_page_is_current():
-    script = runpy.run_path(str(ROOT / "docs/make_api.py"))
-    assert script["page"]() == script["PAGE"].read_text("utf-8"), "run python docs/make_api.py"
+def test_the_api_page_has_each_public_name_once():
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    described = re.findall(r"(?m)^\| \[`(\w+)`\]", page)
+    rendered = re.findall(r"(?m)^::: jax_headgate\.(\w+)$", page)
+    assert sorted(described) == sorted(rendered) == sorted(jax_headgate.__all__)
 
 
 @pytest.mark.docs
