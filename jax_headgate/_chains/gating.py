@@ -20,10 +20,11 @@ class NeuronProjection:
     input_axis: int = static()
 
 
-Projection = Matrix | NeuronProjection
+ProjectionWeights = Matrix | NeuronProjection
+"""The weights that map the units of a site into the residual stream."""
 
 
-def project(heads: jax.Array, projection: Projection) -> tuple[jax.Array]:
+def project(heads: jax.Array, projection: ProjectionWeights) -> tuple[jax.Array]:
     """Multiply `(*tokens, head, dim)` by a `(head, dim, width)` projection, to give `(*tokens, width)`."""
     if isinstance(projection, NeuronProjection):
         return (projection.weight.multiply(heads[..., 0], projection.input_axis),)
@@ -36,7 +37,7 @@ def unchanged(heads: jax.Array) -> tuple[jax.Array]:
 
 
 def gate(
-    heads: jax.Array, gates: jax.Array, reference: jax.Array | None, projection: Projection | None
+    heads: jax.Array, gates: jax.Array, reference: jax.Array | None, projection: ProjectionWeights | None
 ) -> tuple[jax.Array]:
     """Blend the heads with their reference, and project them if there is a projection."""
     heads = blend(heads, gates, reference)
@@ -47,7 +48,7 @@ def project_change(
     heads: jax.Array,
     gates: jax.Array,
     reference: jax.Array | None,
-    projection: Projection,
+    projection: ProjectionWeights,
     before: jax.Array,
     index: jax.Array,
 ) -> tuple[jax.Array]:

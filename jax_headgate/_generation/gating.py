@@ -13,7 +13,7 @@ from .._heads import blend
 from .._networks.description import ModelDescription
 from .._networks.network import Network
 from .._parts import Part, Selection
-from .._parts.layout import features_in
+from .._parts.feature_rows import features_in
 from .._support.pytrees import Array, PyTree, node, static
 from .._transform.gate.dictionary import Dictionary
 

@@ -19,7 +19,7 @@ from .._support.pytrees import Array
 from .._transform.gate.dictionary import Dictionary
 from .batching import PackedBatch, make_batches
 from .footprint import NetworkSizes
-from .writer import ChainWriter
+from .writer import PackWriter
 
 
 def means_for(
@@ -61,7 +61,7 @@ def _averaged(
     """Run every sample once, and average each part, either over all tokens or by template and position."""
 
     def recording(batch: PackedBatch) -> Recording:
-        return ChainWriter(network, batch.pack, study, narrow=False, dictionaries=dictionaries).record()
+        return PackWriter(network, batch.pack, study, narrow=False, dictionaries=dictionaries).record()
 
     shapes = []
     for layer in network.layout_of_parts(study.selection).layers:

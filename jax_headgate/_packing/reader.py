@@ -21,15 +21,16 @@ from .._networks.block import Block
 from .._networks.layers import MLP, RMSNorm, Sandwich
 from .._networks.network import Network
 from .._parts import HEADS_ONLY, Layer, Layout, Point, Selection, part_of
-from .._parts.layout import DEFAULT_STACK
+from .._parts.layer import DEFAULT_STACK
 from .._parts.stream import OUTPUT
 from .._prompts.study import Study
 from .._support.pytrees import Array
 from . import steps
 from .batching import make_batches
+from .forward import SiteTokens
 from .packer import Pack, Stream
 from .source import PromptSource
-from .writer import ChainWriter, _SiteTokens
+from .writer import PackWriter
 
 
 class _PatchAtEveryToken(Patch):
@@ -62,7 +63,7 @@ class PromptReader:
     def passes(self, wanted: Collection[str], gated: Collection[str], request: ChainRequest) -> Iterator[TappedPass]:
         source, study = self.source, self._study(is_gated=bool(gated))
         for batch in make_batches(source.sizes, study, replace(request, by_example=True)):
-            writer = _TapWriter(source, batch.pack, study, gated)
+            writer = _PackTapWriter(source, batch.pack, study, gated)
             calls = writer.write_pass(source.means if gated else None)
             taps = {name: writer.tap(name) for name in wanted}
             tapped = [layer for layer in self.layout.layers if layer.name in taps]
@@ -91,7 +92,7 @@ class PromptReader:
         return study
 
 
-class _TapWriter(ChainWriter):
+class _PackTapWriter(PackWriter):
     """This writer notes the value of every selected row, and makes a site only for those that are `gated`."""
 
     def __init__(self, source: PromptSource, pack: Pack, study: Study, gated: Collection[str]) -> None:
@@ -115,7 +116,7 @@ class _TapWriter(ChainWriter):
         return Tap(key, stream.example, _positions_to_read(self._study, stream))
 
     def _site(
-        self, row: Layer, value: Key, tokens: _SiteTokens, projection: Key = None, same_in_both: bool = False
+        self, row: Layer, value: Key, tokens: SiteTokens, projection: Key = None, same_in_both: bool = False
     ) -> Key:
         if row.name in self._gated:
             # A site that had the projection would give only the projected sum of its units.

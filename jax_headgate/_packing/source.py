@@ -22,7 +22,7 @@ from .._transform.gate.dictionary import Dictionary, decoder_digest, dictionarie
 from .batching import make_batches
 from .footprint import NetworkSizes
 from .means import means_for
-from .writer import ChainWriter
+from .writer import PackWriter
 
 
 @node
@@ -80,7 +80,7 @@ class PromptSource:
         joined = request.forward_only and request.platform != "cpu"
         chains = []
         for batch in make_batches(self.sizes, self.study, request):
-            writer = ChainWriter(self.network, batch.pack, self.study, dictionaries=self.dictionaries)
+            writer = PackWriter(self.network, batch.pack, self.study, dictionaries=self.dictionaries)
             calls, output, other_output = writer.write(self.means, joined)
             chain = Chain(
                 given=writer.given,

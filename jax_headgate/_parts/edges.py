@@ -19,7 +19,8 @@ from functools import cached_property
 import numpy as np
 
 from .attention import KEY, QUERY, VALUE
-from .layout import DEFAULT_STACK, Layer, Layout, Unit, count_of
+from .layer import DEFAULT_STACK, Layer, Unit
+from .layout import Layout, count_of
 from .names import ARROW, Name
 from .selection import EDGE
 from .stream import MLP, OUTPUT

@@ -3,128 +3,23 @@
 import fnmatch
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from .._support.arguments import public
 from .attention import HEAD
-from .features import FEATURE, FEATURE_MARK, feature_part, host_part
+from .features import FEATURE_MARK, host_part
 from .gate_array import remembering
+from .layer import DEFAULT_STACK, Layer, Unit, part_of
 from .names import HeadNames, Name, parse_names
-from .part import Part, all_parts, gateable_parts, part_named
-from .selection import EDGE, Selection
+from .part import all_parts, gateable_parts
+from .selection import EDGE
 
-DEFAULT_STACK = "attn"
+# An error message lists the numbers of a pruned row only up to this many.
 _MOST_NUMBERS_LISTED = 128
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One row of a `Layout`: the heads of one attention layer, or one other part of a layer.
-
-    >>> layer = hg.load_model(CHECKPOINT).layout.layers[1]
-    >>> layer.name, layer.heads, layer.name_of(2)
-    ('1', (0, 1, 2, 3), '1.2')
-
-    Attributes:
-        stack: the stack of layers that this one is in, such as `"encoder"`. Most models have only `"attn"`.
-        index: the number of the layer within its stack.
-        heads: the numbers of the heads, ascending. Pruning leaves gaps. A whole part, such as an MLP, has only 0.
-        head_dim: the width of one head.
-        source: the `file:line` of a layer that was found in a user's function.
-        shares: the row of an earlier layer that has the same output projection, if there is one.
-        part: what the row gates, such as `"head"`, `"mlp"` or `"q"`.
-    """
-
-    stack: str
-    index: int
-    heads: Sequence[int]
-    head_dim: int
-    source: str = field(default="", compare=False)
-    shares: int | None = field(default=None, compare=False)
-    part: str = field(default=HEAD.name, kw_only=True)
-    # Only a `FeatureRow` has a host, so this is no field of other rows, and is not stored with them.
-    of = ""
-
-    @property
-    def name(self) -> str:
-        """The name of the row, such as `"9"`, `"cross.9"` or `"mlp.9"`."""
-        part = part_of(self)
-        if not part.in_each_layer:
-            return part.name
-        words = [str(self.index)]
-        if self.stack != DEFAULT_STACK:
-            words.insert(0, self.stack)
-        if part is not HEAD:
-            words.insert(0, part.name)
-        return ".".join(words)
-
-    def name_of(self, head: int) -> str:
-        """Name one head of this row.
-
-        Args:
-            head: one of the numbers in `heads`.
-
-        Returns:
-            A name such as `"9.6"`. A whole part has the name of its row.
-        """
-        return self.name if part_of(self).is_whole else f"{self.name}.{head}"
-
-
-@dataclass(frozen=True)
-class FeatureRow(Layer):
-    """The row of a dictionary's features. Its name is the pattern that matches them all, such as `resid.4:*`."""
-
-    of: str = field(default="", kw_only=True)
-    """The name of the unit that the dictionary is for."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.of}{FEATURE_MARK}*"
-
-    def name_of(self, head: int) -> str:
-        return f"{self.of}{FEATURE_MARK}{head}"
-
-
-def part_of(layer: Layer) -> Part:
-    return feature_part(layer.of) if layer.of else part_named(layer.part)
-
-
-def row_of_features(host: Layer, name: str, count: int) -> Layer:
-    """Make the row for the features of a dictionary, which is for the unit of `host` that has this name."""
-    return FeatureRow(host.stack, host.index, range(count), 1, host.source, part=FEATURE, of=name)
-
-
-def features_in(host: Layer, selection: Selection) -> list[tuple[int, Layer]]:
-    """List the rows of features that a selection has for a row's units, each after the index of its unit."""
-    counts = {name: count for name, count in selection.feature_counts if host_part(name) is part_of(host)}
-    names = map(host.name_of, host.heads) if counts else ()
-    return [(column, row_of_features(host, name, counts[name])) for column, name in enumerate(names) if name in counts]
-
-
-class Unit(NamedTuple):
-    """What a name such as `9.6`, `q.9.6` or `mlp.9` stands for, once a layout has found it."""
-
-    layer: Layer
-    number: int
-
-    @property
-    def part(self) -> Part:
-        return part_of(self.layer)
-
-    @property
-    def name(self) -> str:
-        return self.layer.name_of(self.number)
-
-    @property
-    def owner(self) -> "Unit":
-        """The head that this query, key, value or pattern belongs to. Any other unit is its own owner."""
-        if self.part.belongs_to_head:
-            return Unit(replace(self.layer, part=HEAD.name), self.number)
-        return self
 
 
 @dataclass(frozen=True, repr=False)
@@ -373,16 +268,6 @@ class Layout:
 
 class _AbsentPart(ValueError):
     """A name is of a kind of part that has no gates in this layout."""
-
-
-def with_feature_rows(of_hosts: Layout, selection: Selection) -> Layout:
-    """Turn the layout of `selection.with_hosts()` into that of `selection`. Features come just before their host."""
-    rows = []
-    for host in of_hosts.layers:
-        rows += [row for _, row in features_in(host, selection)]
-        if part_of(host) in selection.parts:
-            rows.append(host)
-    return Layout(tuple(rows))
 
 
 def only_heads(layout: Layout, names: HeadNames, user: str) -> list[tuple[int, int]]:

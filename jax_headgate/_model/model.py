@@ -13,38 +13,34 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from ._ablations import Ablation
-from ._ablations.given import GivenArrays
-from ._chains.programs import compiled, under_a_transform
-from ._checkpoints.chat import ChatOptions
-from ._checkpoints.pruned import check_destination
-from ._engine import Dense, Devices, Options
-from ._experiment import Experiment, experiment_of, pretrained, running
-from ._generation import Sampling, check_gates, check_question, check_study, checked_stops, choose_gates, write_texts
-from ._heads import Values
-from ._media import MediaSource, MediaStudy, make_media_study, medium_of, reads_text
-from ._media.speech import check_transcription, transcribe
-from ._metrics import MetricChoice
-from ._networks.arrays import ArrayEmbedding, array_embedding
-from ._networks.description import ModelDescription, ModelName
-from ._networks.network import Forward, Network
-from ._networks.padded import Padded, apply_norm
-from ._networks.removal import Removal
-from ._packing.source import PromptSource
-from ._parts import HEADS_ONLY, HeadNames, Layout, PartsArgument, Selection, count_of
-from ._prompts import Prompts
-from ._prompts.data_set import study_of_data_set
-from ._prompts.labels import Labels
-from ._prompts.last_turn import warnings_of_finished_turns
-from ._prompts.preparation import make_study
-from ._prompts.request import Question, ReadOptions, Request
-from ._prompts.steps import DataSteps
-from ._prompts.study import Study
-from ._prompts.warnings import warnings_of_prompts
-from ._support.arguments import WrongType, public
-from ._support.files import locked
-from ._support.pytrees import node, static
-from ._support.terminal import inert_line
+from .._ablations import Ablation
+from .._ablations.given import GivenArrays
+from .._chains.programs import compiled
+from .._checkpoints.chat import ChatOptions
+from .._engine import Devices, Options
+from .._experiment import Experiment, pretrained
+from .._generation import Sampling, check_gates, check_question, check_study, checked_stops, choose_gates, write_texts
+from .._heads import Values
+from .._media import MediaSource, MediaStudy, make_media_study, medium_of, reads_text
+from .._media.speech import check_transcription, transcribe
+from .._metrics import MetricChoice
+from .._networks.arrays import ArrayEmbedding, array_embedding
+from .._networks.description import ModelDescription, ModelName
+from .._networks.network import Forward, Network
+from .._networks.padded import Padded, apply_norm
+from .._parts import HEADS_ONLY, HeadNames, Layout, PartsArgument, Selection, count_of
+from .._prompts import Prompts
+from .._prompts.data_set import study_of_data_set
+from .._prompts.labels import Labels
+from .._prompts.last_turn import warnings_of_finished_turns
+from .._prompts.preparation import make_study
+from .._prompts.request import Question, ReadOptions, Request
+from .._prompts.steps import DataSteps
+from .._prompts.warnings import warnings_of_prompts
+from .._support.arguments import WrongType, public
+from .._support.pytrees import node, static
+from .._support.terminal import inert_line
+from .experiments import baseline_on, experiment_on
 
 
 @node
@@ -442,32 +438,6 @@ def description_of(model: Model) -> ModelDescription:
     return model._description
 
 
-def experiment_on(network: Network, study: Study | MediaStudy, options: Options) -> Experiment:
-    """Finish `Model.experiment`. This is the only step that needs the weights, so the command does the others first."""
-    if options.memory is not None and not under_a_transform(network):
-        network = study.model.within(network, options.memory)
-    if isinstance(study, MediaStudy):
-        return experiment_of(MediaSource.of(network, study), options)
-    source = PromptSource.of(network, study)
-    if study.ablation.takes_means:
-        source = source.with_means(
-            None if under_a_transform((network, study.given_tables)) else Devices(source, options)
-        )
-    return experiment_of(source, options)
-
-
-def baseline_on(network: Network, options: Options, study: Study | MediaStudy) -> np.ndarray:
-    """Run the unchanged model, within the memory and on the devices of `options`, and return each example's metric."""
-    if under_a_transform(network):
-        raise ValueError(
-            "`keep_correct=True` cannot choose rows in jit, grad or vmap: make the experiment outside, and pass it in"
-        )
-    experiment = experiment_on(network, study, Options(options.memory, options.devices))
-    with running(experiment) as runner:
-        unchanged = Dense(runner.flat, np.ones((1, runner.layout.size, 1, 1), np.float32))
-        return runner.evaluate(unchanged, label="").baseline
-
-
 @public()
 def load_model(
     model: ModelName, *, revision: str | None = None, dtype: DTypeLike = "float32", shard: bool | None = None
@@ -489,43 +459,3 @@ def load_model(
     """
     description = ModelDescription(model, revision)
     return Model(description.load(dtype, shard), description)
-
-
-@public()
-def prune(
-    model: Model | ModelName,
-    heads: HeadNames,
-    folder: ModelName,
-    *,
-    scales: Mapping[str, float] | None = None,
-    full_size: bool = False,
-) -> Path:
-    """Save a model's checkpoint without some of its heads and neurons.
-
-    The result computes what the model does with their gates at 0, and any others at their `scales`. It is smaller,
-    `load_model` opens it, and the other heads and neurons keep their numbers. Weights that you have edited are saved as
-    they are now. Tensors keep their stored dtype, unless it would round an edit or a rescaling.
-
-    >>> hg.load_model(hg.prune(CHECKPOINT, "0.1,0.2", "smaller")).layout.layers[0].heads
-    (0, 3)
-
-    Args:
-        model: a loaded model, a name on the hub, or a folder.
-        heads: the heads and neurons to remove, such as `"9.6,neuron.9.1234"`.
-        folder: a new or empty folder.
-        scales: by name, factors for the outputs of heads and neurons that stay, as from `least_important` with `flops`.
-        full_size: zero their rows of the output weights instead, so that `transformers` loads the result.
-
-    Returns:
-        The folder.
-    """
-    if isinstance(model, Model):
-        description, network = model._description, model._network
-    else:
-        description, network = ModelDescription(model), None
-    folder = Path(folder).expanduser()
-    check_destination(description.checkpoint, folder, empty=False)
-    with locked(folder):
-        check_destination(description.checkpoint, folder)
-        description.save_without(Removal(description.outline, heads, scales), folder, full_size, network)
-    return folder
