@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -24,6 +25,7 @@ from ._heads import Values
 from ._media import MediaSource
 from ._packing.source import PromptSource
 from ._parts import Layout, PartsArgument, count_of
+from ._parts.layout import warning_of_other_parts
 from ._support.arguments import public
 from ._support.pytrees import PyTree
 from ._transform import Batches, trace, trace_stream
@@ -161,11 +163,15 @@ class Experiment:
             The metric of each example, as `(examples,)`.
         """
         layout, n_examples = self.layout, len(self.examples)
+        warning = warning_of_other_parts(gates, layout)
         gates = jnp.ones(layout.shape) if gates is None else jnp.asarray(gates, float)
         # Gates that are the same at every position need no position axis, which a traced mask would leave unknown.
         by_position = gates.ndim > 2 and gates.shape[-1] > 1
-        n_positions = len(self.positions) if by_position or gates.shape[:2] != layout.shape else 1
+        is_misshapen = gates.shape[:2] != layout.shape  # The error for that gives the number of positions.
+        n_positions = len(self.positions) if by_position or is_misshapen else 1
         full = full_gates(gates, layout, n_examples, n_positions)
+        if warning:
+            warnings.warn(warning, stacklevel=2)
         request = ChainRequest(
             examples=tuple(range(n_examples)),
             rows=sys.maxsize,
@@ -193,11 +199,10 @@ class Experiment:
 
     def __reduce__(self) -> tuple[Callable[[Source, Options], "Experiment"], tuple[Source, Options]]:
         # The devices and their copies of the weights belong to this process, so they are left out.
-        devices = self._options.devices
-        return experiment_of, (
-            self._source,
-            replace(self._options, devices=None if isinstance(devices, tuple) else devices),
-        )
+        options = self._options
+        if isinstance(options.devices, tuple):
+            options = replace(options, devices=None)
+        return experiment_of, (self._source, options)
 
     def tree_flatten(self) -> tuple[tuple[Source], Options]:
         return (self._source,), self._options

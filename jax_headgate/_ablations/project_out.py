@@ -63,7 +63,9 @@ class ProjectOut(Steering):
         counts = sorted(record["shape"][0] for record in settings.get("steering", {}).values())
         if not counts or counts[-1] == 1:
             return self.stand_in
-        return f"its component along {'' if counts[0] == counts[-1] else 'up to '}{counts[-1]} directions"
+        if counts[0] == counts[-1]:
+            return f"its component along {counts[-1]} directions"
+        return f"its component along up to {counts[-1]} directions"
 
     def _shaped(self, array: Array, subject: str) -> Array:
         if array.ndim > 2:

@@ -108,6 +108,7 @@ class Steering(ComputedAblation):
         raise NotImplementedError
 
     def _random_like(self, array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Draw the array of a control, with the shape and the length of `array`."""
         raise NotImplementedError
 
     def _checked(self, name: str, given: ArrayLike) -> Array:
@@ -133,10 +134,12 @@ class Steering(ComputedAblation):
         used, indices = np.unique(self._owners(layer), return_inverse=True)
         choices = [*arrays, np.zeros(shape, np.float32)]
         xp = jnp if is_traced(arrays) else np
+        # A row that pruning has left no units uses no array, but an empty list cannot be stacked.
         return xp.stack([choices[index] for index in used] or choices[-1:])[indices]
 
     def _owners(self, layer: Layer) -> np.ndarray:
         """For each unit of a row, the index in `by_name` of its array. It is past the end for a unit that has none."""
+        # `tree_unflatten` does not call `__init__`, so the cache is made here.
         known: dict[Layer, np.ndarray] = vars(self).setdefault("_known_owners", {})
         if layer not in known:
             alone, owners = Layout((layer,)), dict[int, int]()

@@ -109,7 +109,7 @@ def _weighted_sum(shares: jax.Array, blocks: Sequence[jax.Array]) -> jax.Array:
 
 
 def _through_norm(shares: jax.Array, heads: NormedChanges) -> jax.Array:
-    """Do what `_weighted_sum` does, for the heads of one layer that a norm follows."""
+    """Sum the changes of one layer's heads by their shares, and find how that moves the norm that follows them."""
     # We start from the nearer of the two sums. Subtracting every head from their own sum would leave rounding errors in
     # place of zero, and the norm would magnify them.
     from_references = shares.mean(-1, keepdims=True) > 0.5
@@ -118,7 +118,7 @@ def _through_norm(shares: jax.Array, heads: NormedChanges) -> jax.Array:
 
 
 def one_offset(gates: jax.Array, index: jax.Array, *blocks: Changes) -> tuple[Offsets]:
-    """Do what `offsets` does, where only the edge at `index` is gated."""
+    """Find the offset of one receiver, for gates in which only the edge at `index` is not 1."""
     changes = jnp.concatenate([_array_of(block) for block in blocks])
     receiver, sender = jnp.divmod(index, len(changes))
     share, change = 1 - gates[:, index, None], changes[sender]
@@ -132,9 +132,10 @@ def one_offset(gates: jax.Array, index: jax.Array, *blocks: Changes) -> tuple[Of
     def of_sender(by_block: np.ndarray) -> jax.Array:
         return jnp.asarray(np.repeat(by_block, sizes))[sender]
 
+    # This is the sender's layer, counted among those with a norm. For any other sender, the result goes unused.
     layer = of_sender(np.maximum(np.cumsum(is_normed) - 1, 0))
     summed = jax.tree.map(lambda stack: stack[layer], _stacked([block.summed for block in normed]))
-    # As in `_through_norm`. One edge can be most of a layer only if pruning has left the layer one head.
+    # We start from the nearer sum, as `_through_norm` does. One edge is most of a layer only if that has one head.
     from_references = of_sender(np.equal(sizes, 1)) & (share > 0.5)
     through_norm = summed.offset(jnp.where(from_references, share - 1, share) * change, from_references)
     return (Offsets(jnp.where(of_sender(is_normed), through_norm, share * change), receiver, has_normed_senders=True),)

@@ -20,7 +20,7 @@ Projection = Callable[[np.ndarray, Sequence[int]], np.ndarray]
 
 
 def projected(matrix: np.ndarray, value: np.ndarray, columns: Sequence[int]) -> np.ndarray:
-    """Given a `(unit, dim, width)` matrix, this is a `Projection`."""
+    """Project some columns of a value by a `(unit, dim, width)` matrix. With that bound, this is a `Projection`."""
     return value[:, columns].swapaxes(0, 1) @ matrix[list(columns)].astype(np.float32)
 
 

@@ -29,7 +29,10 @@ class ProductCosts(NamedTuple):
 
     @classmethod
     def of(cls, platform: str) -> "ProductCosts":
-        return cls(768, 60) if platform == "cpu" else cls(16384, 2048)
+        """Return rough costs for a platform. They only steer the sizes of batches and chunks."""
+        if platform == "cpu":
+            return cls(rows=768, overhead=60)
+        return cls(rows=16384, overhead=2048)
 
 
 @dataclass(eq=False)
@@ -95,6 +98,7 @@ class Devices:
             )
         self.memory = self.cluster.budget - weights
         """The bytes left on each device."""
+        # Only a loaded model's settings name a model.
         self._has_prompts = "model" in source.settings
 
     def request(

@@ -22,7 +22,7 @@ from .._parts import Layout
 
 
 class FlatLayout:
-    """Converts between the numbers of a layout's units and their places in its rows."""
+    """This converts between the numbers of a layout's units and their places in its rows."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout

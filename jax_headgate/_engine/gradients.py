@@ -72,9 +72,7 @@ class Gradients:
             columns = chain.examples if self.by_example else [index]
             mine = [setting for setting in range(len(gates)) if setting % n_pieces in pieces]
             for setting in mine:
-                kind = self.by_example, self._fixed_changes, weigh is None
-                key = digest("gradient", gates[setting], chain.examples, self._wanted, kind)
-                found = context.journal.recall(key, partial(self._backward, placed, gates[setting], weigh))
+                found = self._recall_or_compute(placed, gates[setting], weigh)
                 metric[setting, chain.examples], slopes[setting][:, columns] = found
                 advance(1 / context.pool.local_share)
             return bool(mine)
@@ -95,6 +93,27 @@ class Gradients:
                 "the metric's gradient is zero in every gate, as for accuracy, or for counterfactuals equal to "
                 "their prompts: choose a smooth metric such as logprob, or use sweep"
             )
+
+    def _recall_or_compute(self, placed: PlacedChain, gates: np.ndarray, weigh: Weigh | None) -> list[np.ndarray]:
+        """Return the results of `_backward` from the journal. If they are not there, compute them and keep them."""
+        journal, examples = self._context.journal, placed.chain.examples
+        kind = self.by_example, self._fixed_changes, weigh is None
+        key = digest("gradient", gates, examples, self._wanted, kind)
+        if weigh is None:
+            return journal.recall(key, partial(self._backward, placed, gates, None))
+
+        # The same gates may come again with other weights, so the weights must be part of the gradient's key. They
+        # depend on the metric, which therefore has an entry of its own.
+        def key_of_gradient(metric: np.ndarray) -> bytes:
+            return digest(key, weigh(metric, examples))
+
+        known = journal.get(key)
+        found = None if known is None else journal.get(key_of_gradient(known[0]))
+        if found is None:
+            found = self._backward(placed, gates, weigh)
+            journal.put(key, found[:1])
+            journal.put(key_of_gradient(found[0]), found)
+        return found
 
     def _backward(self, placed: PlacedChain, gates: np.ndarray, weigh: Weigh | None) -> list[np.ndarray]:
         """Return one chain's metric and its `(units, examples or 1)` gradient, at one setting of the gates."""

@@ -1,11 +1,14 @@
 """The options that say where and how an experiment runs. None of them changes its numbers."""
 
+import math
+import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,11 @@ class Options:
         resume: str | os.PathLike[str] | None,
     ) -> "Options":
         """Check a user's arguments, and make options of them."""
-        if memory is not None and not (isinstance(memory, int | float) and memory > 0):
+        if memory is not None and not (isinstance(memory, numbers.Real) and 1 <= float(memory) < math.inf):
             raise ValueError(f"memory must be a positive number of bytes, such as 4 * 2**30, not {memory!r}")
-        if devices is not None and not isinstance(devices, int):
+        if isinstance(devices, int | np.integer):
+            devices = int(devices)
+        elif devices is not None:
             devices = tuple(dict.fromkeys(devices))
             if not devices:
                 raise ValueError("devices is empty: name at least one, or leave it out")

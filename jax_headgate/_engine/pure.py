@@ -179,6 +179,7 @@ class _ChunkProgram:
         return steps[::-1]
 
     def _step(self, rerun: _Rerun, writes: list[Key], chunk: _Chunk, varied: _Values) -> Sequence[PyTree]:
+        """Compute `writes` for a chunk, under a branch on its row: by copying the baseline, gating it, or rerunning."""
         site, is_reached = rerun.site, jnp.asarray(rerun.after_rows)[chunk.row]
         copy = partial(self._copies, writes)
         if site is None:
@@ -188,6 +189,7 @@ class _ChunkProgram:
         is_own_row = chunk.row == site.layer
         gates = self._gates(site, chunk)
         if GatesOf(site) in rerun.stages[0].reads:
+            # This is a later site of its row, which `_needed_steps` always runs with its gates.
             gated = partial(self._mapped, rerun.stages, writes, varied | gates)
             return jax.lax.cond(is_reached | is_own_row, gated, copy)
         if site.carried:

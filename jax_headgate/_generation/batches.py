@@ -121,6 +121,7 @@ def continuations(
 def until_end(
     tokens: np.ndarray, log_probabilities: np.ndarray, end_tokens: Sequence[int], last_tokens: Sequence[int]
 ) -> Continuation:
+    """Cut a row at its first end token, which is left out, or at its first last token, which is kept."""
     ends = np.flatnonzero(np.isin(tokens, [*end_tokens, *last_tokens]))
     if not len(ends):
         return Continuation(tuple(tokens.tolist()), False, log_probabilities)
@@ -168,4 +169,5 @@ def evenly(items: list[int], most: int) -> list[list[int]]:
 
 
 def stepped(length: int) -> int:
+    """Round the length of a prompt or of a cache up to one of the few for which programs are compiled."""
     return round_up(max(1, math.ceil(length / _LEAST_STEP))) * _LEAST_STEP

@@ -37,6 +37,8 @@ Cache = LayerCache | DeltaState
 
 @node
 class Prefilled:
+    """What running the prompts leaves for the loop that writes new tokens."""
+
     x: jax.Array
     """The last stream at the last token, as `(set, prompt, width)`."""
     caches: tuple[Cache, ...]

@@ -12,6 +12,8 @@ from .._support.pytrees import Array, node, static
 
 @node
 class Sampling:
+    """The settings of sampling. Its numbers are arrays, so that changing them compiles nothing."""
+
     temperature: Array
     top_p: Array
     seed: Array
@@ -36,6 +38,7 @@ class Sampling:
     @property
     def settings(self) -> dict[str, object]:
         """What a stored run records of the sampling."""
+        # By way of its text, a float32 0.7 is recorded as 0.7, and not as 0.699999988.
         return {"temperature": float(str(self.temperature)), "top_p": float(str(self.top_p)), "seed": int(self.seed)}
 
     def choose(self, logits: jax.Array, prompts: jax.Array, step: jax.Array) -> jax.Array:

@@ -101,6 +101,7 @@ def _new_text(tokenizer: Tokenizer, prompt: Ids, new: Ids) -> str:
 
 
 def until_stop(text: str, ended: bool, stops: Sequence[str]) -> Written:
+    """Cut a text before the first stop string that it contains."""
     starts = [text.index(stop) for stop in stops if stop in text]
     if not starts:
         return Written(text, ended)

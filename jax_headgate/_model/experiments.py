@@ -19,9 +19,9 @@ def experiment_on(network: Network, study: Study | MediaStudy, options: Options)
         return experiment_of(MediaSource.of(network, study), options)
     source = PromptSource.of(network, study)
     if study.ablation.takes_means:
-        source = source.with_means(
-            None if under_a_transform((network, study.given_tables)) else Devices(source, options)
-        )
+        # Under a transform, the means are computed as part of the caller's program, and so on no devices of ours.
+        devices = None if under_a_transform((network, study.given_tables)) else Devices(source, options)
+        source = source.with_means(devices)
     return experiment_of(source, options)
 
 

@@ -82,10 +82,12 @@ class Model:
         return replace(self, _selection=selection)
 
     def _marking(self, selection: Selection | None) -> tuple["Model", Selection]:
-        """For the transform: return this model with marks on the parts that are asked for, and those parts."""
+        """Return this model with marks on the parts that the transform asks for, and then those parts."""
         if selection is None:
             return self, self._selection
-        return (self if selection.edges else self.with_parts(selection.with_hosts().names)), selection
+        if selection.edges:
+            return self, selection
+        return self.with_parts(selection.with_hosts().names), selection
 
     @public()
     def encode(self, text: str) -> list[int]:
@@ -149,32 +151,39 @@ class Model:
             ) from None
         if tokens.ndim != 2 or not 0 < tokens.shape[1] <= network.context:
             raise ValueError(f"tokens must be (batch, time), with time from 1 to {network.context}, not {tokens.shape}")
-        if (decoder_tokens is None) != (network.encoder is None):
-            raise ValueError("decoder_tokens are needed by an encoder-decoder model, and by no other")
+        decoder_tokens = self._checked_decoder_tokens(decoder_tokens)
         if segments is not None and network.tower.embedding.segments is None:
             raise ValueError("this model has no segment embeddings")
         mask = jnp.ones(tokens.shape, bool) if mask is None else jnp.asarray(mask).astype(bool)
         segments = jnp.zeros_like(tokens) if segments is None else jnp.asarray(segments)
         if not mask.shape == segments.shape == tokens.shape:
             raise ValueError(f"mask {mask.shape} and segments {segments.shape} must be shaped as tokens {tokens.shape}")
-        if decoder_tokens is not None:
-            decoder_tokens = jnp.asarray(decoder_tokens)
         forward = compiled(Forward(self._selection.with_hosts()), traced=True)
         return forward(network, Padded(tokens, mask, segments), decoder_tokens)
 
     def _on_arrays(self, embedding: ArrayEmbedding, arrays: Values, decoder_tokens: Values | None) -> jax.Array:
-        wanted = f"floats of shape {('batch', *embedding.input_shape)}, such as [model.prepare(path)]".replace("'", "")
+        """Run a model of images or sounds on a batch of what `prepare` gives."""
+        axes = ", ".join(map(str, ("batch", *embedding.input_shape)))
+        wanted = f"floats of shape ({axes}), such as [model.prepare(path)]"
         try:
             arrays = jnp.asarray(arrays)
         except (TypeError, ValueError):
             raise WrongType(f"this model takes {wanted}") from None
         if not embedding.takes(arrays.shape[1:]) or not jnp.issubdtype(arrays.dtype, jnp.floating):
             raise ValueError(f"this model takes {wanted}, not {arrays.dtype} of {arrays.shape}")
-        if (decoder_tokens is None) != (self._network.encoder is None):
-            raise ValueError("decoder_tokens are needed by an encoder-decoder model, and by no other")
+        decoder_tokens = self._checked_decoder_tokens(decoder_tokens)
         forward = compiled(Forward(self._selection.with_hosts()), traced=True)
-        decoder_tokens = None if decoder_tokens is None else jnp.asarray(decoder_tokens)
         return forward(self._network, embedding.batch(arrays), decoder_tokens)
+
+    def _checked_decoder_tokens(self, given: Values | None) -> jax.Array | None:
+        if (given is None) != (self._network.encoder is None):
+            raise ValueError("decoder_tokens are needed by an encoder-decoder model, and by no other")
+        if given is None:
+            return None
+        tokens = jnp.asarray(given)
+        if tokens.ndim != 2:
+            raise ValueError(f"decoder_tokens must be (batch, time), not {tokens.shape}")
+        return tokens
 
     @public()
     def prepare(self, source: object) -> jax.Array:
@@ -393,8 +402,9 @@ class Model:
             sounds = _sounds_to_transcribe(description, prompts, question, reading, reference, max_new_tokens)
             check_gates(sounds, stack, max_new_tokens, new_tokens_only)
             media = MediaSource.of(self._network, sounds)
-            arguments = media, Devices(media, options), stack, max_new_tokens, sampling, stops
-            texts = [[one.text for one in each] for each in transcribe(*arguments, new_tokens_only=new_tokens_only)]
+            devices = Devices(media, options)
+            found = transcribe(media, devices, stack, max_new_tokens, sampling, stops, new_tokens_only=new_tokens_only)
+            texts = [[one.text for one in each] for each in found]
             return texts if is_stack else texts[0]
 
         request = Request.read(prompts, question, reading, reference)
@@ -426,11 +436,12 @@ def _sounds_to_transcribe(
     reference: object,
     max_new_tokens: int,
 ) -> MediaStudy:
+    """Read and check the rows that `generate` was given for a model of sounds, and give any warnings about them."""
     # `generate` has no `keep_correct=`, so nothing is judged.
     study, _ = make_media_study(model, rows, question, reading, reference=reference, judge=lambda _: np.empty(0))
     check_transcription(study, max_new_tokens)
     for warning in study.medium.warnings(study.examples):
-        warnings.warn(warning, stacklevel=4)
+        warnings.warn(inert_line(warning), stacklevel=4)
     return study
 
 

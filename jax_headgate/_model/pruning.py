@@ -1,5 +1,6 @@
 """`prune`: save a copy of a checkpoint that lacks some heads and neurons."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -40,6 +41,13 @@ def prune(
     Returns:
         The folder.
     """
+    # A dict cannot be refused, since `dict(scores.top())` looks just like a dict of factors.
+    if isinstance(heads, Mapping):
+        warnings.warn(
+            "prune removes every head in this dict, and does not read its values: give a list of the names to remove, "
+            "and the factors for those that stay in `scales=`",
+            stacklevel=3,
+        )
     if isinstance(model, Model):
         description, network = model._description, model._network
     else:

@@ -75,6 +75,7 @@ def with_edges(calls: Sequence[Call], wiring: Wiring) -> tuple[Call, ...]:
 
 
 def _change_of(site: Site, wiring: Wiring) -> Stage:
+    """Make the stage that finds the changes of the senders at a site."""
     narrowed = len(site.position) < len(wiring.position)
     asked = (wiring.asked, wiring.asked_is_real) if narrowed else (None, None)
     reads = site.heads, site.reference, site.projection, *asked

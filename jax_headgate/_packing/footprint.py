@@ -22,6 +22,8 @@ from .._transform.changes.chains import ChangeBytes
 from .blocks import Blocks
 from .packer import Pack, Stream
 
+_BYTES_PER_NUMBER = 4
+# A rerun holds a dictionary's features, their gates, their gated copy, and the encoder's own arrays.
 _WORKING_COPIES_OF_FEATURES = 5
 
 
@@ -131,6 +133,7 @@ class Footprint:
 
     @classmethod
     def of(cls, sizes: NetworkSizes, study: Study, pack: Pack, with_changes: bool = False) -> "Footprint":
+        """Count the numbers that a pack needs, and turn them into bytes. `with_changes` is for `dtype="bfloat16"`."""
         streams = [stream for stream in (pack.live, pack.frozen, pack.encoder) if stream is not None]
         working = max(_logits(sizes, study, pack), *(_one_layer(sizes, stream) for stream in streams))
 
@@ -154,11 +157,11 @@ class Footprint:
             working += (len(pack.live.depth) + n_encoded) * _working_for_parts(sizes, study)
         if counts := [count for _, count in study.selection.feature_counts]:
             n_tokens = len(pack.live.depth) + n_encoded
-            # Features are kept as any site's value is. A rerun also holds their gates, and the encoder's own arrays.
+            # Features are kept as any site's value is.
             kept += n_tokens * sum(counts) * (2 + _n_references(study))
             working += n_tokens * max(counts) * _WORKING_COPIES_OF_FEATURES
         changes = _change_bytes(sizes, study, pack, token_layers) if with_changes else None
-        return cls(working=4 * working, kept=4 * kept, redoable=4 * redoable, changes=changes)
+        return cls(_BYTES_PER_NUMBER * working, _BYTES_PER_NUMBER * kept, _BYTES_PER_NUMBER * redoable, changes)
 
 
 def _change_bytes(sizes: NetworkSizes, study: Study, pack: Pack, token_layers: int) -> ChangeBytes:
@@ -174,7 +177,8 @@ def _change_bytes(sizes: NetworkSizes, study: Study, pack: Pack, token_layers: i
     if pack.encoder is not None:
         # Cross-attention makes its keys and values from the encoder's tokens.
         numbers += sizes.n_layers * len(pack.encoder.depth) * (sizes.width + sizes.merged)
-    return ChangeBytes(4 * (numbers + 2 * _logits(sizes, study, pack)), sizes.rounded_bytes + of_dictionaries)
+    numbers += 2 * _logits(sizes, study, pack)
+    return ChangeBytes(_BYTES_PER_NUMBER * numbers, sizes.rounded_bytes + of_dictionaries)
 
 
 def _n_references(study: Study) -> int:
@@ -190,7 +194,9 @@ def _kept_for_parts(sizes: NetworkSizes, study: Study) -> int:
     copies = 2 + _n_references(study)
     if study.selection.edges:
         # Each sender's change is kept too, and for a gradient each receiver's offset.
-        streams = 4 * sizes.n_heads + 2 + 2 * sizes.norms_attention
+        streams = 4 * sizes.n_heads + 2
+        if sizes.norms_attention:
+            streams += 2  # These are the two sums of a `NormedSum`.
         return copies * 3 * (sizes.merged + sizes.width) + streams * sizes.width
     return copies * sum(sizes.kept_for(study.selection).values())
 

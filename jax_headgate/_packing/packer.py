@@ -35,6 +35,7 @@ class Stream:
     mean_group: np.ndarray
     """The node's index in a table of means."""
     mean_weight: np.ndarray
+    """How many times the node counts in a mean."""
     sees_a_change: np.ndarray
     """Whether the token attends to any, itself included, that is different in the counterfactual."""
     blocks: Blocks
@@ -45,7 +46,10 @@ class Stream:
 
 @node
 class Pack:
+    """All the index arrays of one batch of samples."""
+
     live: Stream
+    """The nodes that a gate can change."""
     frozen: Stream
     """A decoder's first tokens, which no gate can change."""
     encoder: Stream | None
@@ -54,6 +58,7 @@ class Pack:
     asked_is_real: np.ndarray
     """This is false on the padding of `asked`."""
     asked_blocks: Blocks
+    """The blocks of attention for a last layer that computes only the asked nodes."""
     answers: AnswerTokens
 
 
@@ -96,6 +101,7 @@ class Packer:
         return len(self._forest) + len(self._encoder or ())
 
     def add(self, example: int) -> None:
+        """Add a sample's prompt and answers to the forests, and note the nodes whose logits its metric reads."""
         study, sample = self._study, self._study.samples[example]
         content, tag, context = self._content(sample), self._tag(example), None
         if self._encoder is not None:
@@ -142,7 +148,7 @@ class Packer:
         return list(map(_Content, prompt.tokens, prompt.segments, other.tokens, other.segments))
 
     def _tag(self, example: int) -> Hashable:
-        """Two samples may share a node only if it has the same gates and the same reference in both."""
+        """Return a sample's tag in the forest. Two samples share a node only if its gates and reference are the same."""
         gates: Hashable = None
         if self._request.by_example:
             gates = example
@@ -169,9 +175,13 @@ class Packer:
         return _AnswerNodes(nodes, outputs)
 
     def pack(self, block_sizes: dict[str, int], tiling: Tiling | None, with_sequences: bool = False) -> Pack:
-        """`block_sizes` is filled in on first use, so that batches of one shape share it.
+        """Turn the forests into index arrays.
 
-        With `tiling`, attention is computed in tiles instead. `with_sequences` is for a network with delta nets.
+        Args:
+            block_sizes: the number of queries in a block of attention, for each stream. Any that is missing is chosen
+                and added, so that batches of one shape can share this dict.
+            tiling: if it is given, attention is computed in tiles, and not in blocks.
+            with_sequences: whether the network has delta nets, which need whole sequences.
         """
 
         def shape_of(name: str, forest: Forest, spans: list[Span]) -> int | Tiling:

@@ -66,6 +66,7 @@ def _plain(tokens: tuple[int, ...]) -> Input:
 
 
 def padded(inputs: Sequence[Input], length: int, at_start: bool) -> Padded:
+    """Stack some inputs, and pad each to `length`, either at its start or at its end."""
     tokens, mask, segments = np.zeros((3, len(inputs), length), np.int32)
     for row, each in enumerate(inputs):
         real = np.s_[row, length - len(each.tokens) :] if at_start else np.s_[row, : len(each.tokens)]

@@ -109,7 +109,7 @@ def _mix_by_depth(
     earlier: KeysValues | None,
     pattern: jax.Array,
 ) -> tuple[jax.Array]:
-    """Do what `mix_vectors` does, with a given pattern in place of that of the queries and keys."""
+    """Compute the heads' outputs from the arguments of `mix_vectors`, but weigh the values by a given pattern."""
     _, v, keys = keys_of_blocks(blocks, *paired_for_blocks(attention, k, v, depth, blocks, earlier))
     pattern = jnp.broadcast_to(pattern, (len(q), *pattern.shape[1:]))[blocks.rows]
     at_depth = jax.nn.one_hot(keys.depth, pattern.shape[-1], dtype=jnp.float32)

@@ -135,7 +135,9 @@ def _positions_to_read(study: Study, stream: Stream) -> np.ndarray:
 
     # The model reads all of an answer but its last token. A separate decoder reads a start token before those.
     n_read = np.array([len(sample.answers[0]) - 1 if sample.answers else 0 for sample in study.samples])
-    ends = study.longest + n_read + (study.task == "seq2seq")
+    if study.task == "seq2seq":
+        n_read += 1
+    ends = study.longest + n_read
     return np.where(is_first & (position < ends[stream.example]), position, -1)
 
 

@@ -94,8 +94,8 @@ class PromptSource:
                 other_output=other_output if self.study.runs_are_comparable else None,
             )
             if batch.footprint.changes is not None:
-                is_normed = any(block.after.attention_norm is not None for block in self.network.blocks)
-                chain = with_changes(chain, batch.footprint.changes, request, is_normed and self.study.selection.edges)
+                has_normed_senders = self.sizes.norms_attention and self.study.selection.edges
+                chain = with_changes(chain, batch.footprint.changes, request, has_normed_senders)
             chains.append(chain)
         return chains
 

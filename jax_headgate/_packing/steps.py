@@ -72,7 +72,7 @@ def recur_and_keep(
     earlier: DeltaInputs | None,
     asked: jax.Array | None = None,
 ) -> tuple[jax.Array, DeltaInputs]:
-    """As `attend_and_keep`, for a delta net. What a pass keeps is its tokens' inputs."""
+    """Return a delta net's head outputs at the `asked` nodes, or at all, and the inputs that a later pass reads."""
     normed = net.normed(x)
     own = net.inputs(normed)
 
@@ -141,11 +141,12 @@ def keys_values(attention: Attention, context: jax.Array) -> tuple[KeysValues]:
 
 
 def feed(after: After, bias: jax.Array | None, x: jax.Array, projected: jax.Array) -> tuple[jax.Array]:
+    """Run all that follows attention's projection in a block, which includes its MLP, and return the next stream."""
     return (after(x, add_bias(projected, bias)),)
 
 
-# The same layer in smaller steps, for an experiment that gates what passes between them. Those that read the residual
-# stream take `offsets` last: what the edges into them add to it.
+# The functions below run the same layer in smaller steps, for an experiment that gates what passes between them. Those
+# that read the residual stream take `offsets` last: what the edges into them add to it.
 
 
 @dataclass(frozen=True)
@@ -225,6 +226,7 @@ def with_bias(projected: jax.Array, bias: jax.Array | None) -> tuple[jax.Array]:
 
 
 def streams(after: After, bias: jax.Array | None, x: jax.Array, projected: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the stream that the MLP adds to, and the one that it reads."""
     return after.streams(x, add_bias(projected, bias))
 
 

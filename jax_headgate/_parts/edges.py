@@ -34,6 +34,8 @@ EXPLANATION = (
 
 @dataclass(frozen=True, repr=False)
 class EdgeLayout(Layout):
+    """A layout whose units are edges. The `heads` of each row are the numbers of that row's edges."""
+
     senders: Layout
     receivers: tuple[tuple[Unit, ...], ...]
     """The receivers that each row of gates serves."""
@@ -52,6 +54,7 @@ class EdgeLayout(Layout):
             layers.append(replace(receiving, heads=edges, head_dim=embedding.head_dim))
             receivers.append(tuple(Unit(receiving, number) for number in receiving.heads))
 
+        # `n_before` counts the senders so far, and `n_entering` those that came before the latest layer's attention.
         n_before = 1
         n_layers = n_entering = 0
         for sender in others:
@@ -192,7 +195,9 @@ class EdgeLayout(Layout):
                 f"{self.sender_names[-1]}"
             )
         if receiver not in self.receiver_places:
-            [receiver] = self.receivers_like(receiver)
+            receiver, *others = self.receivers_like(receiver)
+            if others:
+                raise ValueError(f"{name.subject!r} stands for several edges: name one, or use layout.indices")
         row, index = self.receiver_places[receiver]
         number = self.sender_numbers[sender]
         if number >= self.n_senders(row):

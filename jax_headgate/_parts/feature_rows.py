@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from .features import FEATURE, FEATURE_MARK, host_part
 from .layer import Layer, part_of
-from .layout import Layout
 from .selection import Selection
 
 
@@ -33,13 +32,3 @@ def features_in(host: Layer, selection: Selection) -> list[tuple[int, Layer]]:
     counts = {name: count for name, count in selection.feature_counts if host_part(name) is part_of(host)}
     names = map(host.name_of, host.heads) if counts else ()
     return [(column, row_of_features(host, name, counts[name])) for column, name in enumerate(names) if name in counts]
-
-
-def with_feature_rows(of_hosts: Layout, selection: Selection) -> Layout:
-    """Turn the layout of `selection.with_hosts()` into that of `selection`. Features come just before their host."""
-    rows = []
-    for host in of_hosts.layers:
-        rows += [row for _, row in features_in(host, selection)]
-        if part_of(host) in selection.parts:
-            rows.append(host)
-    return Layout(tuple(rows))

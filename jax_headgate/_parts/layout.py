@@ -1,8 +1,9 @@
 """`Layout`: which heads and other parts a model has, and where each one's gate is."""
 
 import fnmatch
+import warnings
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NoReturn
@@ -11,12 +12,14 @@ import numpy as np
 
 from .._support.arguments import public
 from .attention import HEAD
+from .feature_rows import features_in
+from .feature_rows import row_of_features as row_of_features
 from .features import FEATURE_MARK, host_part
-from .gate_array import remembering
+from .gate_array import made_for_other_parts, remembering
 from .layer import DEFAULT_STACK, Layer, Unit, part_of
 from .names import HeadNames, Name, parse_names
 from .part import all_parts, gateable_parts
-from .selection import EDGE
+from .selection import EDGE, Selection
 
 # An error message lists the numbers of a pruned row only up to this many.
 _MOST_NUMBERS_LISTED = 128
@@ -131,6 +134,13 @@ class Layout:
         """
         if off is not None and keep is not None:
             raise ValueError("name the heads to switch off or the heads to keep, not both")
+        # A dict cannot be refused, since `dict(scores.top())` looks just like a dict of gates.
+        if isinstance(off, Mapping) or isinstance(keep, Mapping):
+            warnings.warn(
+                "layout.gates takes names, and does not read the values of a dict: give a list of the names, and to "
+                "give each its own gate, set gates[layout.index(name)]",
+                stacklevel=3,
+            )
         gates = np.ones(self.shape, np.float32)
         if keep is not None:
             gates[self.present] = scale
@@ -156,6 +166,8 @@ class Layout:
             rows.append((layer.name, heads, str(layer.head_dim), source))
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    # `EdgeLayout` overrides the next three, which the functions `units_of`, `parts_in` and `explain_names` explain.
 
     def _units(self, row: int, head: int) -> tuple[Unit, ...]:
         return (Unit(self.layers[row], head),)
@@ -270,8 +282,18 @@ class _AbsentPart(ValueError):
     """A name is of a kind of part that has no gates in this layout."""
 
 
+def with_feature_rows(of_hosts: Layout, selection: Selection) -> Layout:
+    """Turn the layout of `selection.with_hosts()` into that of `selection`. Features come just before their host."""
+    rows = []
+    for host in of_hosts.layers:
+        rows += [row for _, row in features_in(host, selection)]
+        if part_of(host) in selection.parts:
+            rows.append(host)
+    return Layout(tuple(rows))
+
+
 def only_heads(layout: Layout, names: HeadNames, user: str) -> list[tuple[int, int]]:
-    """Do what `layout.indices` does, for a `user` such as "prune", to which no other part can be given."""
+    """Find some heads as `layout.indices` does. `user` names the caller, such as "attention", if a name is no head."""
     try:
         return layout.indices(names)
     except _AbsentPart:
@@ -300,6 +322,21 @@ def part_words(layout: Layout) -> tuple[str, ...]:
     return tuple(dict.fromkeys(layer.name if layer.of else layer.part for layer in layout.layers))
 
 
+def warning_of_other_parts(gates: object, layout: Layout) -> str | None:
+    """Point out gates that `Layout.gates` made for other parts than those of this layout, though their shape fits.
+
+    Some programs reuse the gates of heads for queries on purpose, so such gates cannot be refused.
+    """
+    own = part_words(layout)
+    theirs = made_for_other_parts(gates, own)
+    if theirs is None:
+        return None
+    return (
+        f"these gates were made for the parts {','.join(theirs)}, but here they act on {','.join(own)}: make them "
+        "from the layout of the parts that are gated, or if this is what you mean, pass np.array(gates)"
+    )
+
+
 def count_of(layout: Layout) -> str:
     """Say how many gates a layout has, as in `144 heads in 12 layers` or `32,491 edges`."""
     if layout.unit == "head":
@@ -324,6 +361,7 @@ def _is_number(word: str) -> bool:
 
 
 def _span(heads: Sequence[int]) -> str:
+    """Write ascending numbers briefly, as in `0 to 11` or `0, 2, 3`."""
     if len(heads) > 2 and heads[-1] - heads[0] == len(heads) - 1:
         return f"{heads[0]} to {heads[-1]}"
     if len(heads) > _MOST_NUMBERS_LISTED:

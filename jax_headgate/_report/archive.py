@@ -14,7 +14,7 @@ from .._metrics import metric_of
 from .._parts import Layer, Layout, part_of, parts_in
 from .._parts.attention import HEAD
 from .._parts.edges import EdgeLayout
-from .._parts.layout import FeatureRow
+from .._parts.feature_rows import FeatureRow
 from .._scores import Scores, analysis_of
 from .._scores.axes import axes_of
 from .._version import FORMAT_VERSION

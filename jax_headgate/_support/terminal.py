@@ -17,7 +17,7 @@ def inert_line(text: str) -> str:
 
 
 def inert_lines(text: str) -> str:
-    """Do what `inert_line` does to each line of a text."""
+    """Write each control character as its Python escape, but keep the line breaks."""
     return "\n".join(map(inert_line, text.split("\n")))
 
 

@@ -139,7 +139,9 @@ def test_an_encoders_partner_has_its_mask_in_place_and_another_label(tiny_model)
 def test_the_model_runs_on_no_more_rows_than_the_sample_needs(tiny_model, quiz, monkeypatch):
     assert study(tiny_model(), quiz, keep_correct=True).row_numbers == tuple(range(3, 31, 3))
     run, baseline_on = [], _model.baseline_on
-    monkeypatch.setattr(_model.model, "baseline_on", lambda *args: run.extend(args[-1].row_numbers) or baseline_on(*args))
+    monkeypatch.setattr(
+        _model.model, "baseline_on", lambda *args: run.extend(args[-1].row_numbers) or baseline_on(*args)
+    )
     found = study(tiny_model(), quiz, keep_correct=True, sample=2)
     assert len(run) == len(set(run)) < 30 and run[-1] % 3 == 0
     assert found.row_numbers == tuple(sorted(number for number in run if number % 3 == 0))
