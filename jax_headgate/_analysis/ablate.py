@@ -11,6 +11,7 @@ from .._ablations.strength import Strength
 from .._engine import EVERYWHERE, Configs, Dense, Runner, Sparse, full_gates
 from .._experiment import Experiment, running, source_of, steering_of
 from .._parts import HeadNames
+from .._parts.layout import warning_of_other_parts
 from .._scores import Scores
 from .._scores.axes import Sets
 from .._scores.graph_json import read_graph
@@ -112,6 +113,8 @@ def ablate(
             random = effects_at_random(experiment, configs, controls, seed)
             details["random_effects"] = random[:, : len(labels)].tolist()
         warnings = _warnings_of_unread_values([heads, keep, *(sets or {}).values()])
+        if warning := warning_of_other_parts(gates, runner.layout):
+            warnings.append(warning)
         return summarise(
             runner,
             STRENGTHS if amounts.is_list else ABLATE,

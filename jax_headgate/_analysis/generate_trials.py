@@ -7,9 +7,10 @@ import numpy as np
 
 from .._ablations import Ablation, Steering
 from .._ablations.strength import Strength, checked_strengths
-from .._generation import check_gates, checked_names, gates_at, reads_only_the_prompt
+from .._generation import check_gates, checked_names, gates_at
 from .._generation.gating import GatedModel
 from .._parts import HeadNames, Layout, part_of
+from .._transform.stage.tokens import runs_over_encoder
 
 
 class Trials(NamedTuple):
@@ -81,7 +82,7 @@ def _random_sets(
     for part in dict.fromkeys(part_of(layout.layers[row]) for row, _ in chosen):
         rows = [row for row, layer in enumerate(layout.layers) if part_of(layer) is part]
         if new_tokens_only:
-            rows = [row for row in rows if not reads_only_the_prompt(layout.layers[row])]
+            rows = [row for row in rows if not runs_over_encoder(layout.layers[row])]
         alike = [(row, head) for row in rows for head in layout.layers[row].heads]
         others = sorted(set(alike) - set(chosen))
         n_named = len(alike) - len(others)

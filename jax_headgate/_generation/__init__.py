@@ -6,7 +6,7 @@ goes on from there, and `batches` divides the work to fit the memory budget. `te
 """
 
 from .batches import continuations
-from .checks import check_gates, check_question, check_study, reads_only_the_prompt
+from .checks import check_gates, check_question, check_study
 from .choice import checked_names, choose_gates, gates_at, parts_named
 from .sampling import Sampling
 from .texts import Written, checked_stops, write_texts
@@ -23,6 +23,5 @@ __all__ = [
     "continuations",
     "gates_at",
     "parts_named",
-    "reads_only_the_prompt",
     "write_texts",
 ]

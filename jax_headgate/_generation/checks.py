@@ -4,7 +4,6 @@ from numbers import Integral
 
 import numpy as np
 
-from .._parts import Layer
 from .._prompts.request import Question
 from .._prompts.rows import refuse_rows
 from .._prompts.study import Study
@@ -57,7 +56,7 @@ def check_gates(study: GatedModel, gates: np.ndarray, max_new_tokens: int, new_t
         )
     for row, layer in enumerate(layout.layers):
         changed = is_changed[row, list(layer.heads)]
-        if new_tokens_only and changed.any() and reads_only_the_prompt(layer):
+        if new_tokens_only and changed.any() and runs_over_encoder(layer):
             raise ValueError(
                 f"{layer.name_of(layer.heads[changed.argmax()])} is computed from the prompt alone, so it has no new "
                 "tokens to act on: name parts of the decoder, or leave out `new_tokens_only=True`"
@@ -67,8 +66,3 @@ def check_gates(study: GatedModel, gates: np.ndarray, max_new_tokens: int, new_t
                 f"the steering has no array for {layer.name_of(layer.heads[ignored.argmax()])}, so its gate would do "
                 "nothing: give it an array, or leave it out of the names"
             )
-
-
-def reads_only_the_prompt(layer: Layer) -> bool:
-    """Whether a row is in an encoder, or has the keys or values that a decoder makes from the encoder's output."""
-    return runs_over_encoder(layer)

@@ -148,7 +148,7 @@ class Packer:
         return list(map(_Content, prompt.tokens, prompt.segments, other.tokens, other.segments))
 
     def _tag(self, example: int) -> Hashable:
-        """Return a sample's tag in the forest. Two samples share a node only if its gates and reference are the same."""
+        """Return a sample's tag. Two samples may share a node only if its gates and reference are the same in both."""
         gates: Hashable = None
         if self._request.by_example:
             gates = example

@@ -8,7 +8,9 @@ import pytest
 import tiny
 
 import jax_headgate as hg
+from jax_headgate._engine.gradients import Gradients
 from jax_headgate._engine.placed import PlacedChain
+from jax_headgate._experiment import running
 
 ROWS = tiny.rows("causal")
 
@@ -91,3 +93,18 @@ def test_damaged_progress_is_done_again(tiny_model, tmp_path, launched, damage):
     launched.clear()
     hg.sweep(experiment)
     assert not launched
+
+
+def test_a_gradient_at_the_same_gates_is_recalled_only_for_the_same_weights(tmp_path, monkeypatch):
+    experiment = hg.Experiment(lambda x: hg.mark(x, n_heads=2).sum((1, 2)), np.ones((3, 5, 4)), resume=tmp_path)
+
+    def slopes():
+        with running(experiment) as runner:
+            gradients = runner.gradients()
+            found = [gradients(np.ones((1, 2)), lambda metric, _, by=by: by * metric)[1] for by in (1, -2)]
+        return np.squeeze(found).tolist()
+
+    # Each of 3 examples has a metric of 20, of which each head gives 10.
+    assert slopes() == [[600, 600], [-1200, -1200]]
+    monkeypatch.setattr(Gradients, "_backward", lambda *_: pytest.fail("a gradient was taken again"))
+    assert slopes() == [[600, 600], [-1200, -1200]]
