@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+import tiny_images
 
 import jax_headgate as hg
 
@@ -57,6 +58,18 @@ def test_another_config_tokenizer_or_template_gives_another_structure(checkpoint
         (folder / name).write_text(text)
         models.append(hg.load_model(folder))
     assert len(set(map(structure, models))) == 4
+
+
+def test_a_compiled_edit_of_a_model_keeps_its_own_preprocessor(tmp_path):
+    config, shapes, preprocessor = map(tiny_images.stored("vit").get, ("config", "shapes", "preprocessor"))
+    [picture] = tiny_images.draw(tmp_path, tiny_images.SIZES[:1])
+    edit = jax.jit(lambda model: model)
+    prepared = []
+    for deviation in (0.5, 0.25):
+        settings = preprocessor | {"do_normalize": True, "image_std": [deviation] * 3}
+        model = hg.load_model(tiny_images.write(tmp_path / str(deviation), config, shapes, settings))
+        prepared.append(edit(model).prepare(picture))
+    np.testing.assert_allclose(prepared[1], 2 * prepared[0], atol=1e-6)
 
 
 def test_another_question_gives_another_structure(tiny_model):

@@ -28,6 +28,8 @@ def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, visible: np.ndarray, cap
 
 
 class Float64Model:
+    """Gives the effects, the derivatives and the logits with which every path is compared."""
+
     def __init__(self, weights: Weights) -> None:
         self._weights = {name: array.astype(np.float64) for name, array in weights.items()}
 
@@ -59,11 +61,11 @@ class Float64Model:
 
     def _head(self, layer: int, head: int, inputs: Sequence[np.ndarray]) -> np.ndarray:
         """Compute what a head adds to the stream, from the inputs of its query, key and value."""
+        _, length, width = inputs[0].shape
 
         def rows(letter: str, index: int) -> np.ndarray:
             return self._weights[f"layers.{layer}.self_attn.{letter}_proj"].reshape(-1, HEAD_DIM, width)[index]
 
-        _, length, width = inputs[0].shape
         key_head = head * N_KEY_HEADS // N_HEADS
         q, k, v = (x @ rows(letter, index).T for x, letter, index in zip(inputs, "qkv", (head, key_head, key_head)))
         output = attend(_rotated(q), _rotated(k), v, visible=np.tri(length))

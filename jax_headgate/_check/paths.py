@@ -120,7 +120,7 @@ def _on_all_devices(setting: Setting, shard: bool) -> np.ndarray:
 
 
 def _gradients(setting: Setting) -> np.ndarray:
-    """On so few prompts, `rank` measures its one candidate, and gives minus the gradient for every other head."""
+    """Check the estimates of `rank`. It measures its one candidate, and gives minus the gradient for the others."""
     scores = rank(setting.experiment(_SHORT, "patch"), top=1, candidates=1)
     estimated = ~scores.exact.ravel()
     slopes = setting.subject.exact_slopes(_SHORT, "patch", _HEADS)
@@ -191,6 +191,8 @@ def _own_effects(setting: Setting) -> np.ndarray:
 
 @dataclass(frozen=True)
 class CheckedPath:
+    """One row of the check's table. It runs in each dtype that has a limit, if there are enough devices."""
+
     name: str
     errors: Callable[[Setting], np.ndarray]
     limits: dict[str, float]

@@ -40,6 +40,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 
 
 def description(name: str) -> ModelDescription:
+    """Describe one of `CONFIGS`. The result has no files, so it has neither weights nor a tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[name]))
         return ModelDescription(folder)
@@ -99,7 +100,7 @@ def needed_work(name: str, layers: Iterable[int], prompts: int, tokens: int) -> 
     """Count the FLOPs in products with weights, for the baseline and for zeroing one head in each of `layers`."""
     blocks = description(name).outline.blocks
     attention = blocks[0].softmax_attention
-    # These three are for one token in one layer.
+    # `whole`, `mlp` and `keys_values` count the FLOPs of one token in one layer.
     whole, mlp = 2 * size(blocks[0]), 2 * size(blocks[0].after)
     width = CONFIGS[name].get("n_embd") or CONFIGS[name]["hidden_size"]
     keys_values = 4 * width * len(set(attention.key_of)) * attention.head_dim

@@ -48,9 +48,12 @@ def time_sweep(
         One entry of the `"sweeps"` that `benchmarks/table.py` reads.
     """
     model = shapes.random_model(case.model, case.dtype)
+    # A counterfactual first differs about two thirds of the way in, as at token 9 of the 14 in an IOI prompt.
     rows = shapes.random_rows([case.tokens] * case.prompts, changed_from=case.tokens * 9 // 14)
     heads = np.argwhere(model.layout.present)
-    stride = math.ceil(shapes.needed_work(case.model, heads[:, 0], case.prompts, case.tokens) / rate / longest)
+    seconds_for_all = shapes.needed_work(case.model, heads[:, 0], case.prompts, case.tokens) / rate
+    # However slow the device is, one head is timed.
+    stride = min(math.ceil(seconds_for_all / longest), len(heads))
     sample = heads[stride // 2 :: stride]
     gates = np.stack([model.layout.gates(off=[model.layout.name(*head)]) for head in sample])
 
@@ -62,7 +65,8 @@ def time_sweep(
             if not (np.isfinite(scores.effect).all() and scores.effect.any()):
                 raise ArithmeticError("the effects of the timed sweep are all zero, or are not finite")
 
-        first, warm = timed(run)[0], [timed(run)[0]]
+        first = timed(run)[0]
+        warm = [timed(run)[0]]
         while sum(warm) < warm_seconds:
             warm.append(timed(run)[0])
         return first, statistics.median(warm)

@@ -45,7 +45,7 @@ def typical(*calls: Callable[[], object], seconds: float = 1.0, least: int = 3) 
 
 
 def back_to_back(*calls: Callable[[], object], seconds: float = 1.0, least: int = 3) -> list[float]:
-    """Do as `typical`, but queue ten calls at a time on an accelerator, so that waking the host is not timed."""
+    """Return each call's median warm time. An accelerator queues ten at once, so that waking the host is not timed."""
     count = 1 if jax.default_backend() == "cpu" else 10
 
     def queued(call: Callable[[], object]) -> object:

@@ -1,4 +1,14 @@
-"""Present a LoRA adapter and its base as one checkpoint, whose tensors are merged as they are read."""
+"""Present a LoRA adapter and its base as one checkpoint, whose tensors are merged as they are read.
+
+Each tensor of the merged model starts as the base's, or as a whole tensor that the adapter stores in its place. Any
+low-rank update is then added to it. For an adapter that has trained one projection and a classifier:
+
+    layer.0.query.weight    the base's, plus `scale * B @ A`, in float32
+    layer.0.key.weight      the base's
+    classifier.weight       the adapter's, whose number of rows becomes the config's number of labels
+
+Much of this file is about tied embeddings, since an adapter may change the embeddings or the output matrix alone.
+"""
 
 import json
 import os
@@ -16,6 +26,7 @@ from .checkpoint import (
     ADAPTER,
     CHAT_TEMPLATE,
     FLOAT_TYPES,
+    MERGE_IT,
     SMALL_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
@@ -27,7 +38,7 @@ from .checkpoint import (
 )
 from .config import Setting, is_structural, read_json
 from .files import ModelFiles
-from .lora import MERGE_IT, Changes, check_settings, name_in_model, read_changes
+from .lora import Changes, check_settings, name_in_model, read_changes
 from .pickled import can_read_pickles
 
 _WEIGHTS, _PICKLED_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -148,9 +159,8 @@ class AdaptedCheckpoint(Checkpoint):
         _refuse_other_settings(beside, config, self.name)
         if self._settings.get("task_type") == "SEQ_CLS":
             [base_class, *_] = config.get("architectures") or [""]
-            config["architectures"] = [
-                re.sub(r"For[A-Z]\w+|(LMHead)?Model$", "", base_class) + "ForSequenceClassification"
-            ]
+            without_task = re.sub(r"For[A-Z]\w+|(LMHead)?Model$", "", base_class)
+            config["architectures"] = [f"{without_task}ForSequenceClassification"]
         elif trained_class := (self._settings.get("auto_mapping") or {}).get("base_model_class"):
             config["architectures"] = [trained_class]
 
@@ -163,8 +173,8 @@ class AdaptedCheckpoint(Checkpoint):
         if _is_classifier(config):
             matrix = next((whole[name] for name in _LABEL_MATRICES if name in whole), None)
             return config if matrix is None else _with_labels(config, matrix.shape[0], beside)
-        # An output matrix that is stored is used whatever this says. We still say it for other readers of a pruned
-        # copy, but only in decoders: elsewhere the setting also ties a bias, or scales the logits.
+        # We use a stored output matrix whatever `tie_word_embeddings` says. The setting is for other readers of a
+        # pruned copy, and is changed only in decoders: elsewhere it also ties a bias, or scales the logits.
         is_decoder = self._output in ("lm_head.weight", "embed_out.weight") and not config.get("is_encoder_decoder")
         if is_decoder and self._changed_apart():
             config["tie_word_embeddings"] = False
@@ -279,6 +289,7 @@ def _full_name(name: str, changes: Changes) -> str:
 
 
 def _of_any_expert(name: str) -> str:
+    """Remove an expert's number from a tensor's name, so that all the experts of a layer have the same names."""
     return re.sub(r"\.experts\.\d+\.", ".experts.", name)
 
 
@@ -308,10 +319,12 @@ def _refuse_other_settings(beside: Mapping[str, Setting], base: Mapping[str, Set
             settings["rope_theta"] = rope["rope_theta"]
         return settings | {"rope_scaling": rope.get("factor")}
 
-    ours, theirs = comparable(base), comparable(beside) if beside else {}
-    for name, value in theirs.items():
-        if ours.get(name, value) != value:
+    if not beside:
+        return
+    of_base = comparable(base)
+    for name, value in comparable(beside).items():
+        if of_base.get(name, value) != value:
             raise ValueError(
-                f"the config.json of the adapter {adapter} has {name}={value!r}, but its base has {ours[name]!r}. Make "
-                "its base a copy with that setting or, to run it as PEFT does, remove its config.json"
+                f"the config.json of the adapter {adapter} has {name}={value!r}, but its base has {of_base[name]!r}. "
+                "Make its base a copy with that setting or, to run it as PEFT does, remove its config.json"
             )

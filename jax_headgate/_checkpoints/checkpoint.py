@@ -30,9 +30,16 @@ PICKLED_FILES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 WEIGHT_FILES = (WEIGHTS, INDEX, *PICKLED_FILES)
 WEIGHTS_SETTING = "transformers_weights"
 GENERATION, CHAT_TEMPLATE = "generation_config.json", "chat_template.jinja"
+PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+PREPROCESSOR_FILES = PROCESSOR, PREPROCESSOR
 ADAPTER = "adapter_config.json"
 SMALL_FILES = ("config.json", ADAPTER, INDEX, *TOKENIZER_FILES)
-# PEFT, `adapters` and MLX all write that config, beside weights of these names.
+"""The files that are downloaded as soon as a repository is opened."""
+MERGE_IT = (
+    "Merge it with PEFT's merge_and_unload(), save the result and its tokenizer with save_pretrained() in a new "
+    "folder, and use that"
+)
+# PEFT, `adapters` and MLX all write an `adapter_config.json`, beside weights of these names.
 _ADAPTER_FILES = (
     ADAPTER,
     "adapter_model.safetensors",
@@ -94,13 +101,14 @@ class Checkpoint:
         return str(self.folder.resolve()), self.config, files
 
     def settings_digest(self) -> bytes:
-        """Hash the config, and the files that say how text becomes tokens and when generation stops."""
+        """Hash the config, and the files that say how inputs are prepared and when generation stops."""
         if self.revision is not None:
             return digest(self.revision)  # Some of these files are fetched later, and the commit fixes them all.
         return digest(json.dumps(self.config, sort_keys=True), self._small_files())
 
     def _small_files(self) -> dict[str, bytes]:
-        paths = [self._own.folder / name for name in (*TOKENIZER_FILES, CHAT_TEMPLATE, GENERATION)]
+        names = *TOKENIZER_FILES, *PREPROCESSOR_FILES, CHAT_TEMPLATE, GENERATION
+        paths = [self._own.folder / name for name in names]
         return {path.name: digest(np.fromfile(path, np.uint8)) for path in paths if path.is_file()}
 
     @cached_property
@@ -155,9 +163,7 @@ class Checkpoint:
             return
         raise ValueError(
             f"{self.name} has an adapter ({', '.join(found)}), which is not implemented here, and without it the "
-            "weights are another model's. Merge it with PEFT's merge_and_unload(), save the result and its tokenizer "
-            "with save_pretrained() in a new folder, and use that. For the base model, use a folder without the "
-            "adapter's files"
+            f"weights are another model's. {MERGE_IT}. For the base model, use a folder without the adapter's files"
         )
 
     def _no_safetensors(self) -> FileNotFoundError:

@@ -43,7 +43,10 @@ def is_structural(name: str) -> bool:
 
 
 class Config:
-    """A model's settings. It records which of them a family has read, so that `refuse_unread` can refuse the rest."""
+    """A model's settings. It records which of them a family has read, so that `refuse_unread` can refuse the rest.
+
+    A family therefore accepts a setting that changes nothing by calling `get` and dropping the result.
+    """
 
     def __init__(self, settings: Mapping[str, Setting]) -> None:
         self._settings = settings

@@ -32,16 +32,18 @@ def edited_tensors(
 
     edited: dict[str, np.ndarray] = {}
     for names, users in uses.items():
-        stored = users[0][0].read_whole(checkpoint.read)
-        types = [held_as(tensor, checkpoint, precision, array.dtype == ROUNDED_TYPE) for tensor, array in users]
+        first, _ = users[0]
+        stored = first.read_whole(checkpoint.read)
+        types = [held_as(tensor, checkpoint, precision, rounded=array.dtype == ROUNDED_TYPE) for tensor, array in users]
         whole = _with_edits(stored, users, types)
-        if whole is not None and users[0][0].is_mxfp4:
+        if whole is None:
+            continue
+        if first.is_mxfp4:
             raise ValueError(
                 f"this model has edited {names[0]}, which its checkpoint stores in four bits: prune the model as it "
                 "was loaded, and edit the result"
             )
-        if whole is not None:
-            edited.update(zip(names, whole.reshape(len(names), *users[0][0].shape)))
+        edited.update(zip(names, whole.reshape(len(names), *first.shape)))
     read = {name for names in uses for name in names}
     return edited | _stored_copies(edited, read, checkpoint)
 
@@ -63,6 +65,7 @@ def _with_edits(stored: np.ndarray, users: list[tuple[Tensor, jax.Array]], types
     if not any(is_changed.any() for is_changed in changes):
         return None
 
+    # Where two arrays come from the same numbers, the later has overwritten the earlier. Each must still read back.
     for (tensor, array), dtype in zip(users, types):
         now, written = np.asarray(array, np.float32), tensor.view(whole)
         as_loaded = written.astype(dtype).astype(np.float32)

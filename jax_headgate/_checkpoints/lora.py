@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .checkpoint import FLOAT_TYPES, Stored, plain_name
+from .checkpoint import FLOAT_TYPES, MERGE_IT, Stored, plain_name
 from .config import Setting
 
 _IMPLEMENTED = (
@@ -45,10 +45,6 @@ _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embed
 _WHOLE = re.compile(r"(?!.*\blora_).+\.(weight|bias)")
 # GPT-2 stores these modules' weights with the inputs along the first axis.
 _TRANSPOSED_IN_GPT2 = (".c_attn", ".c_fc", ".c_proj")
-MERGE_IT = (
-    "Merge it with PEFT's merge_and_unload(), save the result and its tokenizer with save_pretrained() in a new "
-    "folder, and use that"
-)
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ def check_settings(settings: Mapping[str, Setting], adapter: str) -> None:
 
 
 def read_changes(tensors: Mapping[str, Stored], settings: Mapping[str, Setting], model_type: str) -> Changes:
-    """Give every one of an adapter's `tensors` its use, or refuse it."""
+    """Sort an adapter's `tensors` into low-rank updates and whole tensors. Any other tensor is refused."""
     changes = Changes()
     factors: dict[str, dict[str, Stored]] = {}
     for full_name, stored in tensors.items():
@@ -135,6 +131,7 @@ def name_in_model(name: str) -> str:
 
 
 def _is_copied(name: str, settings: Mapping[str, Setting]) -> bool:
+    """Say whether a whole tensor belongs to PEFT's trained copy of a module in `modules_to_save`."""
     if ".original_module." in name:
         return False
     return any(f"{module}." in name for module in ("modules_to_save", *(settings.get("modules_to_save") or ())))
@@ -195,7 +192,8 @@ def _is_target(module: str, settings: Mapping[str, Setting]) -> bool:
     layers = settings.get("layers_to_transform")
     if layers in (None, []) or module in (targets or ()):
         return True
-    lists = settings.get("layers_pattern") or r"[^.]*"
-    alternatives = lists if isinstance(lists, str) else "|".join(lists)
+    # `layers_pattern` names the module that holds the list of layers, such as `h` in `h.3.attn`.
+    holders = settings.get("layers_pattern") or r"[^.]*"
+    alternatives = holders if isinstance(holders, str) else "|".join(holders)
     found = re.search(rf"(^|\.)({alternatives})\.(?P<layer>\d+)\.", module)
     return found is not None and int(found["layer"]) in (layers if isinstance(layers, list) else [layers])

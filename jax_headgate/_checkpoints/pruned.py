@@ -20,9 +20,17 @@ import numpy as np
 
 from .._support.files import OWN_NAMES, staged
 from .._support.pytrees import PyTree
-from .checkpoint import CHAT_TEMPLATE, GENERATION, INDEX, TOKENIZER_FILES, WEIGHTS, WEIGHTS_SETTING, Checkpoint
+from .checkpoint import (
+    CHAT_TEMPLATE,
+    GENERATION,
+    INDEX,
+    PREPROCESSOR_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS,
+    WEIGHTS_SETTING,
+    Checkpoint,
+)
 from .config import HEADS_FORMAT, NEURONS_FORMAT, PRUNING_KEY, Setting, read_json
-from .preprocessor import PREPROCESSOR_FILES
 from .tensors import HeadAxis, Tensor
 
 # Pruning does not change these files, so they are copied as they are.
@@ -73,6 +81,7 @@ def write_pruned(
         full_size: whether to keep the unpruned shapes, with zeros for the units that are gone.
         edited: tensors to write in place of the stored ones, by their names.
     """
+    # The narrow network says which units stay, so it is described even for a full-size copy.
     config = {**checkpoint.config, PRUNING_KEY: _pruning_setting(heads, neurons, full_size=False)}
     before = _with_units(describe(checkpoint.config))
     after = _with_units(describe(config))
@@ -88,9 +97,9 @@ def write_pruned(
                 continue
             array = edited[name] if name in edited else checkpoint.read(name)
             if name in before:
-                scales = (neurons if before[name][0].neurons else heads).scales
+                kept = neurons if before[name][0].neurons else heads
                 pieces = zip(before[name], after[name])
-                array = np.concatenate([_select(array, old, new, scales, full_size) for old, new in pieces])
+                array = np.concatenate([_select(array, old, new, kept.scales, full_size) for old, new in pieces])
             yield stored.name, np.asarray(array, order="C")
 
     # Fetch these so that they are copied too. Offline, pruning goes on without them.

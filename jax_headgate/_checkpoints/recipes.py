@@ -14,6 +14,8 @@ from pathlib import Path
 from .config import Setting, read_json
 
 Json = dict[str, Setting]
+# An item of a post-processor's template is a special token's text and id, or else "A" or "B" for a sentence.
+_Item = tuple[str, int] | str
 
 # This gives the tokenizer class for each `model_type`, for checkpoints that declare none.
 _CLASS_OF_MODEL = {
@@ -213,14 +215,15 @@ def _with_flags(token: Json) -> Json:
     return {"id": token["id"], "content": token["content"], **flags}
 
 
-def _template(single: list[tuple[str, int] | str], pair: list[tuple[str, int] | str], segment_from: int = 99) -> Json:
+def _template(single: list[_Item], pair: list[_Item], segment_from: int | None = None) -> Json:
     """Make a post-processor that puts special tokens around one sentence, or around a pair.
 
-    An item of `single` or `pair` is a special token's text and id, or else `"A"` or `"B"` for a sentence. The items of
-    `pair` from the index `segment_from` on are in segment 1. By default, all are in segment 0.
+    The items of `pair` from the index `segment_from` on are in segment 1. By default, all are in segment 0.
     """
+    if segment_from is None:
+        segment_from = len(pair)
 
-    def piece(item: tuple[str, int] | str, segment: int) -> Json:
+    def piece(item: _Item, segment: int) -> Json:
         if isinstance(item, str):
             return {"Sequence": {"id": item, "type_id": segment}}
         return {"SpecialToken": {"id": item[0], "type_id": segment}}

@@ -119,6 +119,7 @@ class Tensor:
         return np.stack([read(name) for name in self.stack]) if self.stack else read(self.name)
 
     def own_rows(self, stored: np.ndarray) -> np.ndarray:
+        """Cut this placeholder's `rows` from the stored tensor. Without `rows`, that is all of it."""
         return stored if self.rows is None else stored[slice(*self.rows)]
 
     def view(self, stored: np.ndarray) -> np.ndarray:

@@ -12,10 +12,9 @@ import numpy as np
 from .._parts.neuron import NEURON
 from .attention.delta_net import DeltaNet
 from .block import Block
-from .experts import Experts
+from .experts import Experts, WithSharedExpert
 from .layers import MLP, NormAcrossHeads
 from .network import Network
-from .shared_expert import WithSharedExpert
 
 
 class RowCost(NamedTuple):
@@ -66,7 +65,8 @@ def _attention(block: Block, queries: np.ndarray, keys: np.ndarray) -> tuple[flo
     on_queries = 2.0 * block.width * attention.head_dim * queries.sum()
     on_keys = 2.0 * block.width * attention.head_dim * keys.sum()
     mixing = 4.0 * attention.head_dim * (queries.astype(float) @ keys)
-    each, each_group, fixed = 2 * on_queries + mixing, 2 * on_keys, 0.0
+    each, each_group = 2 * on_queries + mixing, 2 * on_keys
+    fixed = 0.0  # No pruning saves these operations.
     if attention.output_gate is not None:
         each += on_queries
     if isinstance(attention.query_norm, NormAcrossHeads):
@@ -93,11 +93,13 @@ def _delta_net(net: DeltaNet, width: int, n_tokens: float) -> tuple[float, RowCo
 
 
 def _per_neuron(mlp: MLP, width: int) -> float:
+    """Count the operations of one neuron on one token."""
     n_products = 2 if mlp.gate is None else 3
     return 2.0 * n_products * width
 
 
 def _per_token(experts: Experts | WithSharedExpert, width: int) -> float:
+    """Count the operations of a router, and of the experts that it chooses, on one token."""
     if isinstance(experts, WithSharedExpert):
         shared = experts.shared.up.weight.shape[0] * _per_neuron(experts.shared, width)
         return _per_token(experts.routed, width) + shared + 2.0 * width

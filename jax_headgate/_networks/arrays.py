@@ -23,10 +23,11 @@ class ArrayEmbedding:
 
     @property
     def n_tokens(self) -> int:
+        """The number of tokens, for an embedding whose examples all have one shape."""
         raise NotImplementedError
 
     def count_tokens(self, shape: tuple[int, ...]) -> int:
-        """Count the tokens of an example of this shape. An embedding of one shape only gives `n_tokens` instead."""
+        """Count the tokens of an example of this shape. A subclass overrides either this or `n_tokens`."""
         return self.n_tokens
 
     def takes(self, shape: tuple[int, ...]) -> bool:

@@ -15,6 +15,8 @@ from .layers import After
 
 @node
 class Block:
+    """Attention, its output projection, and what comes `after`. A decoder layer with cross-attention is two blocks."""
+
     layer: Layer = static()
     attention: Attention | DeltaNet
     projection: Matrix
@@ -28,6 +30,7 @@ class Block:
     neurons: tuple[int, ...] | None = static(default=None)
     """The numbers of the MLP's hidden units, if pruning has removed any."""
     ending: Ending | None = None
+    """Gemma 4's last step. `carried.py` explains this, and the next two fields."""
     lends: str | None = static(default=None)
     """If later blocks use this one's keys and values, the name under which they ask for them."""
     borrows: str | None = static(default=None)

@@ -20,9 +20,10 @@ from .._parts.layout import DEFAULT_STACK
 from .attention.delta_net import DeltaNet
 from .attention.layer import Attention
 from .attention.positions import Rotary, rotary
+from .block import Block
 from .carried import KeptHeads
 from .layers import ACTIVATIONS, MLP, Activation, After, LayerNorm, Linear, NormAcrossHeads, RMSNorm
-from .network import Block, Network
+from .network import Network
 
 Weight = TypeVar("Weight", Matrix, jax.Array)
 Family = Callable[["NetworkBuilder"], Network]
@@ -53,6 +54,10 @@ class NetworkBuilder:
     def matrix(self, name: str, n_rows: int, n_columns: int, columns: tuple[int, ...] | None = None) -> Matrix:
         """Describe a stored matrix, such as a table of embeddings. If `columns` is given, only those are kept."""
         return self._matrix(Tensor(name, (n_rows, n_columns), columns=columns))
+
+    def shaped(self, weight: Weight, *shape: int) -> Weight:
+        """Say that a stored tensor has more axes than `vector` or `matrix` gave it, as a convolution's kernel does."""
+        return jax.tree.map(lambda tensor: replace(tensor, shape=shape), weight)
 
     def array_of(self, tensor: Tensor) -> jax.Array:
         """Describe a weight that is stored in a way of the family's own."""
@@ -180,6 +185,10 @@ class NetworkBuilder:
         n_keys = n_keys or n_heads
         if n_heads % n_keys:
             raise ValueError(f"config.json has {n_heads} heads, which {n_keys} key-value heads do not divide")
+        window = attention.get("window")
+        if window is not None and not (isinstance(window, int) and window >= 1):
+            # A query that sees no key, not even its own, would spread its attention over all, later ones included.
+            raise ValueError(f"config.json gives attention a window of {window!r}: use null, or at least 1 token")
         # Pruning removes a key-value head along with the last query head that reads it.
         groups = [head // (n_heads // n_keys) for head in layer.heads]
         key_numbers = tuple(dict.fromkeys(groups))

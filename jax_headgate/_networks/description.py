@@ -37,7 +37,7 @@ ModelName = str | os.PathLike[str]
 
 
 class ModelDescription:
-    """A model's config and tokenizer. Two descriptions are equal if those are, whatever the models are called.
+    """A model's config, and its tokenizer or preprocessor. Descriptions are equal if those are, whatever their names.
 
     A `Model` holds one as part of its pytree structure, so two loads of a checkpoint stack, and share their programs.
     """

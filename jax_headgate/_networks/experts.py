@@ -51,6 +51,19 @@ class Experts:
         return (outputs * weights[:, :, None]).sum(1).reshape(x.shape)
 
 
+@node
+class WithSharedExpert:
+    """A mixture of experts with one more expert, which every token goes through."""
+
+    routed: Experts
+    shared: MLP
+    gate: Linear
+    """This gives one number for each token, whose sigmoid scales the shared expert's output."""
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.routed(x) + jax.nn.sigmoid(self.gate(x)) * self.shared(x)
+
+
 def n_chosen(config: Config, setting: str, n_experts: int) -> int:
     """Read the setting that says how many experts each token goes through."""
     count = config.get(setting)

@@ -139,9 +139,14 @@ class _AtLastToken(NamedTuple):
 
 
 def direct_shares(network: Network, batch: Padded, outputs: Array) -> DirectShares:
-    """`outputs` is `(batch, 2)`: the id of the logit that is added, and that of the one that is subtracted."""
+    """Divide a difference of two logits among the embedding, the heads, the MLPs and the biases.
+
+    `outputs` is `(batch, 2)`: the id of the logit that is added, and that of the one that is subtracted.
+    """
     layers = [(block, found) for block, _, found in _read_each_block(network, batch, None, _read_last_token)]
-    embedded, last_stream = compiled(embed)(network.tower.embedding, batch), layers[-1][1].stream
+    embedded = compiled(embed)(network.tower.embedding, batch)
+    _, of_last_block = layers[-1]
+    last_stream = of_last_block.stream
     direction, of_embedding, of_biases, total = compiled(_read_back)(network.readout, last_stream, embedded, outputs)
 
     by_layer = [compiled(_layer_shares)(block.without_name(), found, direction) for block, found in layers]

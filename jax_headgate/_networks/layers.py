@@ -70,6 +70,7 @@ class LayerNorm:
         return add_bias(RMSNorm(self.scale, self.eps)(x), self.bias)
 
     def frozen_direction(self, direction: jax.Array, x: jax.Array) -> jax.Array:
+        """Apply `RMSNorm.frozen_direction`, and then go back through the subtraction of the mean too."""
         found = RMSNorm(self.scale, self.eps).frozen_direction(direction, x - x.mean(-1, keepdims=True))
         return found - found.mean(-1, keepdims=True)
 
@@ -82,10 +83,14 @@ class RMSNorm:
     """This is added to the stored scale."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        # Frozen, the norm multiplies each number by a factor of its own, so going forwards is the same as going back.
         return self.frozen_direction(x, x)
 
     def frozen_direction(self, direction: jax.Array, x: jax.Array) -> jax.Array:
-        """With its divisor held as it is for `x`, a norm is linear. This pulls a direction of its output back."""
+        """Turn a direction in the norm's output into the direction in its input that gives the same inner product.
+
+        The norm is *frozen*: its divisor is held as it is for `x`, which makes it linear.
+        """
         scale = across(self.scale, x)
         if self.offset:
             scale += self.offset
@@ -167,9 +172,11 @@ class After:
         return joined, x if self.parallel else joined
 
     def into_mlp(self, read: jax.Array) -> jax.Array:
+        """Turn the stream that the MLP reads into its input, usually with a norm."""
         return read
 
     def out_of_mlp(self, output: jax.Array) -> jax.Array:
+        """Turn the MLP's output into what is added to the stream."""
         return output
 
     def branch(self, read: jax.Array) -> jax.Array:
@@ -185,6 +192,7 @@ class After:
         return self.out_of_mlp(cast(MLP, self.mlp).down(hidden))
 
     def join(self, stream: jax.Array, added: jax.Array) -> jax.Array:
+        """Return the stream that leaves the block, given what `branch` adds."""
         return stream + added
 
     def __call__(self, x: jax.Array, attended: jax.Array) -> jax.Array:
@@ -205,7 +213,16 @@ class PreNorm(After):
 
 @node
 class Parallel(PreNorm):
+    """Attention and the MLP read the same stream, and both are added to it, as in GPT-NeoX and GPT-J."""
+
     parallel = True
+
+
+@node
+class Residual(After):
+    """Only the residual sum follows attention. In a decoder with cross-attention, the MLP comes after that."""
+
+    has_mlp = False
 
 
 @node
@@ -269,6 +286,7 @@ class Embedding:
 
 
 def rows_of(table: Matrix | jax.Array, index: Array) -> jax.Array:
+    """Look up rows of a table, such as the embeddings of some tokens, as float32."""
     array = jnp.asarray(table.array if isinstance(table, Matrix) else table)
     # An index past the table gives NaN. JAX's default is the last row, which would look plausible.
     return array.at[index].get(mode="fill", wrap_negative_indices=False).astype(jnp.float32)

@@ -55,6 +55,8 @@ def _marked(block: Block, part: Part, array: jax.Array) -> jax.Array:
 
 @node
 class Network:
+    """A whole model. Its `tower` feeds the readout, so in a model that has an `encoder`, it is the decoder."""
+
     task: Task = static()
     tower: Tower
     readout: Readout
@@ -62,6 +64,7 @@ class Network:
     """The most tokens in a sequence."""
     encoder: Tower | None = None
     labels: tuple[str, ...] = static(default=())
+    """The names of a classifier's outputs."""
     start_token: int | None = static(default=None)
     """The beginning-of-sequence token, or the decoder's first input."""
     end_token: int | None = static(default=None)

@@ -45,7 +45,7 @@ class PaddedTokens:
         is_key = self.encoded.mask if block.cross and self.encoded is not None else self.mask
         depth, key_depth = positions_of(self.mask), positions_of(is_key)
 
-        # Each row has a range of marks of its own, so that rows can also be laid end to end.
+        # `scoring.py` explains marks. Each row has a range of its own, so that rows can also be laid end to end.
         span = max(self.mask.shape[1], is_key.shape[1])
         first = 1 + span * jnp.arange(len(self.mask), dtype=jnp.int32)[:, None]
         low = first + key_depth if self.causal and not block.cross else first

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Mapping
 
+import jax
 import numpy as np
 
 from .._checkpoints.pruned import Kept
@@ -29,9 +30,8 @@ class Removal:
             raise WrongType('`scales=` takes a dict from names to factors, as in {"9.6": 1.2}')
         self._scales: dict[_Unit, float] = {}
         for name, scale in (scales or {}).items():
-            if not isinstance(scale, numbers.Real) or not np.isfinite(float(scale)):
-                raise ValueError(f"the scale of {name} must be a finite number, not {scale!r}")
-            self._scales.update(dict.fromkeys(self._find(name), float(scale)))
+            factor = _checked_scale(name, scale)
+            self._scales.update(dict.fromkeys(self._find(name), factor))
 
     def kept(self, part: Part) -> Kept:
         """List the heads, or the neurons, that stay."""
@@ -74,3 +74,12 @@ class Removal:
         if part not in self._layouts:
             self._layouts[part] = self._network.layout_of_parts(Selection((part,)))
         return self._layouts[part]
+
+
+def _checked_scale(name: str, scale: object) -> float:
+    """Return a user's scale as a float. It may be one element of an array of gates."""
+    if isinstance(scale, np.ndarray | jax.Array) and scale.ndim == 0:
+        scale = scale.item()
+    if not isinstance(scale, numbers.Real) or not np.isfinite(float(scale)):
+        raise ValueError(f"the scale of {name} must be a finite number, not {scale!r}")
+    return float(scale)

@@ -35,6 +35,15 @@ class FitBatch(NamedTuple):
     """This is false for rows that only fill the batch."""
 
 
+class _Halfway(NamedTuple):
+    """One batch between a block's attention and its MLP. These are the two results of `After.streams`."""
+
+    stream: np.ndarray
+    """The stream that the MLP adds to."""
+    read: np.ndarray
+    """The stream that the MLP reads."""
+
+
 def fit_gates(
     network: Network, batches: Sequence[FitBatch], masks: Mapping[str, np.ndarray], advance: Callable[[float], object]
 ) -> dict[str, np.ndarray]:
@@ -85,54 +94,67 @@ class _Fit:
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Fit each block of a tower. Return the last streams of the whole network, and those of the pruned one."""
         whole = pruned = [np.asarray(compiled(embed)(tower.embedding, batch)) for batch in inputs]
-        whole_tokens, pruned_tokens = (
-            [PaddedTokens(batch.mask, each, tower.causal) for batch, each in zip(inputs, encoded)]
-            for encoded in (whole_encoded, pruned_encoded)
-        )
+        whole_tokens = [PaddedTokens(batch.mask, each, tower.causal) for batch, each in zip(inputs, whole_encoded)]
+        pruned_tokens = [PaddedTokens(batch.mask, each, tower.causal) for batch, each in zip(inputs, pruned_encoded)]
+        # For each batch, this is a mask of the tokens on which the scales are fitted.
         counted = [np.asarray(batch.mask) & rows.is_example[:, None] for batch, rows in zip(inputs, self._batches)]
         for block in tower.blocks:
             if self._network.task == "classifier" and tower.norm is None and block is tower.blocks[-1]:
                 # Only the first token of the last block is read, unless a last step pools the tokens.
                 counted = [mask & (mask.cumsum(1) == 1) for mask in counted]
-            program, after = block.without_name(), block.after
-
-            wanted = [_on_host(_whole_attention, program, *batch) for batch in zip(whole, whole_tokens)]
-            heads = [np.asarray(compiled(_heads)(program, *batch)) for batch in zip(pruned, pruned_tokens)]
-            weight = np.asarray(block.projection.array, np.float32)
-            is_normed = after.attention_norm is not None or after.scales_branches
-            goals = [added if is_normed else added + x - y for (added, *_), x, y in zip(wanted, whole, pruned)]
-            gates = self._fit(block.layer.name, heads, weight, block.bias, goals, counted)
-            halfway = [_on_host(_after_attention, program, x, each, gates) for x, each in zip(pruned, heads)]
-
-            row = block.row_of(NEURON)
-            if row is None:
-                whole = [np.asarray(compiled(_finish)(after, *streams)) for _, *streams in wanted]
-                pruned = [np.asarray(compiled(_finish)(after, *streams)) for streams in halfway]
-            else:
-                whole, pruned = self._through_mlp(
-                    row.name, after, [streams for _, *streams in wanted], halfway, counted
-                )
+            halfway = self._through_attention(block, whole, pruned, whole_tokens, pruned_tokens, counted)
+            whole, pruned = self._through_mlp(block, *halfway, counted)
             self._advance(1)
         return whole, pruned
 
-    def _through_mlp(
+    def _through_attention(
         self,
-        name: str,
-        after: After,
-        whole: Sequence[Sequence[np.ndarray]],
-        pruned: Sequence[Sequence[np.ndarray]],
+        block: Block,
+        whole: Sequence[np.ndarray],
+        pruned: Sequence[np.ndarray],
+        whole_tokens: Sequence[PaddedTokens],
+        pruned_tokens: Sequence[PaddedTokens],
         counted: Sequence[np.ndarray],
+    ) -> tuple[list[_Halfway], list[_Halfway]]:
+        """Fit a block's heads. `whole` and `pruned` have the stream that enters the block, for each batch."""
+        unnamed = block.without_name()
+        goals, whole_halfway = [], []
+        is_normed = block.after.attention_norm is not None or block.after.scales_branches
+        for whole_stream, pruned_stream, tokens in zip(whole, pruned, whole_tokens):
+            added, *streams = _on_host(_whole_attention, unnamed, whole_stream, tokens)
+            goals.append(added if is_normed else added + whole_stream - pruned_stream)
+            whole_halfway.append(_Halfway(*streams))
+
+        heads = [np.asarray(compiled(_heads)(unnamed, x, tokens)) for x, tokens in zip(pruned, pruned_tokens)]
+        weight = np.asarray(block.projection.array, np.float32)
+        gates = self._fit(block.layer.name, heads, weight, block.bias, goals, counted)
+        pruned_halfway = [_Halfway(*_on_host(_after_attention, unnamed, *batch, gates)) for batch in zip(pruned, heads)]
+        return whole_halfway, pruned_halfway
+
+    def _through_mlp(
+        self, block: Block, whole: Sequence[_Halfway], pruned: Sequence[_Halfway], counted: Sequence[np.ndarray]
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Fit an MLP's neurons. For each batch, `whole` and `pruned` have the two results of `After.streams`."""
+        """Fit a block's neurons, if it has any. Return the streams that leave the block in the two networks."""
+        after, row = block.after, block.row_of(NEURON)
+        if row is None:
+            whole_streams = [np.asarray(compiled(_finish)(after, *batch)) for batch in whole]
+            return whole_streams, [np.asarray(compiled(_finish)(after, *batch)) for batch in pruned]
+
+        goals, whole_streams = [], []
+        is_normed = isinstance(after, Sandwich) or after.scales_branches
+        for of_whole, of_pruned in zip(whole, pruned):
+            added, stream = _on_host(_whole_mlp, after, *of_whole)
+            goals.append(added if is_normed else added + of_whole.stream - of_pruned.stream)
+            whole_streams.append(stream)
+
+        neurons = [np.asarray(compiled(_neurons)(after, batch.read)) for batch in pruned]
         down = cast(MLP, after.mlp).down
         weight = np.moveaxis(np.asarray(down.weight.array, np.float32), down.input_axis, 0)[:, None]
-        wanted = [_on_host(_whole_mlp, after, *streams) for streams in whole]
-        neurons = [np.asarray(compiled(_neurons)(after, read)) for _, read in pruned]
-        is_normed = isinstance(after, Sandwich) or after.scales_branches
-        goals = [added if is_normed else added + x - y for (added, _), (x, _), (y, _) in zip(wanted, whole, pruned)]
-        gates = self._fit(name, neurons, weight, down.bias, goals, counted)
-        after_mlp = [np.asarray(compiled(_after_mlp)(after, x, each, gates)) for (x, _), each in zip(pruned, neurons)]
-        return [stream for _, stream in wanted], after_mlp
+        gates = self._fit(row.name, neurons, weight, down.bias, goals, counted)
+        pruned_streams = [
+            np.asarray(compiled(_after_mlp)(after, batch.stream, each, gates)) for batch, each in zip(pruned, neurons)
+        ]
+        return whole_streams, pruned_streams
 
     def _fit(
         self,

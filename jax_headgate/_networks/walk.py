@@ -81,10 +81,12 @@ def walk(
     attention, after = block.attention, block.after
 
     def at(point: Point, array: jax.Array) -> jax.Array:
+        """Pass the array at a point of the block through `tap`, once for each part that is selected there."""
         for part in selection.at(point):
             units = part.units(block.shape)
             if units is not None:
-                by_unit = array.reshape(*array.shape[:2], len(units[0]), units[1])
+                numbers, dim = units
+                by_unit = array.reshape(*array.shape[:2], len(numbers), dim)
                 array = tap(part, by_unit).reshape(array.shape)
         return array
 

@@ -117,3 +117,11 @@ def test_what_cannot_be_pruned_is_refused(checkpoint, tmp_path):
     (source / "config.json").write_text(json.dumps(config))
     with pytest.raises(ValueError, match="impossible neurons for layer 1"):
         hg.load_model(source)
+
+
+def test_a_scale_may_be_an_element_of_an_array_of_gates(checkpoint, tmp_path):
+    gates = jax.numpy.array([0.5, 2.0])
+    folder = hg.prune(checkpoint("gpt2"), "1.0", tmp_path / "out", scales={"0.0": gates[0], "0.1": np.array(2.0)})
+    name = "transformer.h.0.attn.c_proj.weight"
+    before, after = (load_file(each / "model.safetensors")[name] for each in (checkpoint("gpt2"), folder))
+    np.testing.assert_array_equal(after, before * np.repeat([0.5, 2, 1, 1], 4)[:, None])

@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from jax_headgate._check import run as checking
+from jax_headgate._check import shapes
 from jax_headgate._check.paths import PATHS, CheckedPath
+from jax_headgate._check.throughput import Case, time_sweep
 from jax_headgate._cli import main
 
 TABLES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/table.py"))["tables"]
@@ -30,10 +33,10 @@ def crash(*_):
 def check(headgate, monkeypatch, capsys):
     """Runs the command on some stand-in paths, with stand-in times, and returns its status and output."""
 
-    def time_sweep(case, *_):
+    def stand_in_times(case, *_):
         return {**case._asdict(), "heads": 8, "of": 32, "first_s": 3, "warm_s": 0.5, "patch_s": 0.25, "share": 0.8}
 
-    monkeypatch.setattr(checking, "time_sweep", time_sweep)
+    monkeypatch.setattr(checking, "time_sweep", stand_in_times)
     monkeypatch.setattr(checking, "matmul_rate", lambda *_: 2e11)
 
     def run(paths, *flags):
@@ -109,3 +112,9 @@ def test_the_whole_command_passes_offline_on_two_devices(tmp_path):
     assert checked == {(path.name, dtype) for path in PATHS for dtype in ("float32", "bfloat16")}
     assert [sweep["dtype"] for sweep in result["sweeps"]] == ["float32", "bfloat16"]
     assert f"| all {len(checked)} right |" in TABLES([tmp_path / "mine.json"])
+
+
+def test_one_head_is_timed_however_slow_the_device_is(monkeypatch):
+    monkeypatch.setitem(shapes.CONFIGS, "tiny", {"model_type": "gpt2", "n_embd": 8, "n_head": 2, "n_layer": 2})
+    entry = time_sweep(Case("tiny", "float32", 1, 4), jax.local_devices()[0], rate=1.0, longest=1.0, warm_seconds=0)
+    assert (entry["heads"], entry["of"]) == (1, 4)

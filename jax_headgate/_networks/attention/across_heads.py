@@ -36,7 +36,9 @@ def normed_across_heads(
     norm, dim = cast(NormAcrossHeads, across).norm, attention.head_dim
     of_queries = cast(NormAcrossHeads, attention.query_norm)
     n_heads = of_queries.norm.scale.size // dim
-    owners = np.arange(n_heads) // (of_queries.norm.scale.size // norm.scale.size)
+    # For each query head of the unpruned layer, `owners` has the head of this projection that it reads.
+    heads_per_owner = of_queries.norm.scale.size // norm.scale.size
+    owners = np.arange(n_heads) // heads_per_owner
     numbers = jnp.array(of_queries.kept)[heads]
 
     linears = jax.tree.map(lambda stack: stack[jnp.asarray(owners)[numbers]], linear.by_head(dim))

@@ -96,9 +96,9 @@ class DeltaNet:
     def inputs(self, normed: jax.Array) -> DeltaInputs:
         channels = jnp.concatenate([projection(normed) for projection in self.projections], -1)
         step = jax.nn.softplus(self.step(normed))
-        return DeltaInputs(
-            channels, jax.nn.sigmoid(self.strength(normed)), -jnp.exp(across(self.log_rate, step)) * step
-        )
+        strength = jax.nn.sigmoid(self.strength(normed))
+        log_decay = -jnp.exp(across(self.log_rate, step)) * step
+        return DeltaInputs(channels, strength, log_decay)
 
     def mix(self, inputs: DeltaInputs, state: DeltaState | None = None) -> tuple[jax.Array, DeltaState]:
         """Run `(batch, time)` tokens, from the start of their sequences or else from `state`.
@@ -113,8 +113,8 @@ class DeltaNet:
 
         convolved, recent = self._convolve(inputs.channels, None if state is None else state.recent)
         q, k, v = self._vectors(convolved)
-        # The heads are marked later, after the gate. The transform must not take the rule's products for more layers.
         start = None if state is None else state.matrix
+        # The heads are marked later, after the gate. The transform must not take the rule's products for more layers.
         mixed, matrix = ungated(delta_rule)(q, k, v, inputs.strength, inputs.log_decay, start)
         return jnp.where(is_spoilt, jnp.nan, mixed), DeltaState(recent, jnp.where(is_spoilt[:, -1:], jnp.nan, matrix))
 

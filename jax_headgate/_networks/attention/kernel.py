@@ -69,7 +69,8 @@ class Kernel:
 
         # Each query tile visits the key tiles that need no mask, then those that do, and never the rest.
         some, every = overlap(queries, keys, scoring.window)
-        order = jnp.argsort(jnp.where(every, 0, jnp.where(some, 1, 2)), axis=1).astype(jnp.int32)
+        turn = jnp.where(every, 0, jnp.where(some, 1, 2))
+        order = jnp.argsort(turn, axis=1).astype(jnp.int32)
         stops = jnp.stack([every, some], axis=1).sum(axis=2, dtype=jnp.int32)
 
         # One instance of the kernel serves one tile of queries, for one head.

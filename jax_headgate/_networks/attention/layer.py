@@ -16,6 +16,11 @@ KeysValues = tuple[jax.Array, jax.Array]
 
 @node
 class Attention:
+    """A layer's projections and settings. A pass calls `normed`, `queries` and `keys_values`, `mix`, and `heads`.
+
+    In shapes, a `block` is a set of queries with the keys that they may see, such as one row of a padded batch.
+    """
+
     query: Linear
     key: Linear
     value: Linear
@@ -59,9 +64,13 @@ class Attention:
         return found if norm is None else norm(found)
 
     def _makers(self, part: str) -> tuple[Linear, Norm | None]:
-        if part == "q":
-            return self.query, self.query_norm
-        return {"k": (self.key, self.key_norm), "v": (self.value, self.value_norm)}[part]
+        """Return the projection and the norm that make the queries, the keys or the values."""
+        by_part = {
+            "q": (self.query, self.query_norm),
+            "k": (self.key, self.key_norm),
+            "v": (self.value, self.value_norm),
+        }
+        return by_part[part]
 
     def rotated(self, heads: jax.Array, positions: jax.Array | None) -> jax.Array:
         return heads if self.rotary is None or positions is None else self.rotary(heads, positions)

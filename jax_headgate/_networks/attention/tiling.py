@@ -21,8 +21,9 @@ _CPU_TILE, _ACCELERATOR_TILE = 256, 512
 _LONGEST_WHOLE = 512
 # Up to this length, the kernel is no faster either.
 _LONGEST_WITHOUT_KERNEL = 128
-# The bytes of shared memory that one instance of a kernel may use, by compute capability. Other GPUs have 99 KiB.
+# The bytes of shared memory that one instance of a kernel may use, by compute capability.
 _SHARED_MEMORY = {"8.0": 163 * 1024, "9.0": 227 * 1024, "10.0": 227 * 1024}
+_SHARED_MEMORY_OF_OTHERS = 99 * 1024
 
 
 class AttentionKind(NamedTuple):
@@ -68,7 +69,7 @@ class Tiling:
         suitable = device.platform == "gpu" and multiplies_bfloat16(device) and not any(kind.biased for kind in kinds)
         if suitable and length > _LONGEST_WITHOUT_KERNEL:
             widest = max(kinds, key=lambda kind: kind.head_dim)
-            shared_bytes = _SHARED_MEMORY.get(device.compute_capability, 99 * 1024)
+            shared_bytes = _SHARED_MEMORY.get(device.compute_capability, _SHARED_MEMORY_OF_OTHERS)
             kernel = Kernel.fitting(shared_bytes, widest.head_dim)
             if all(passes_trial(kernel, device, kind) for kind in kinds):
                 return cls(_LONGEST_WITHOUT_KERNEL, _LONGEST_WITHOUT_KERNEL, kernel)

@@ -1,8 +1,9 @@
 """BERT, RoBERTa and XLM-R, as masked language models and as classifiers."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Activation, Embedding, Norm, PostNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 def class_labels(build: NetworkBuilder) -> tuple[str, ...]:

@@ -5,11 +5,12 @@ from dataclasses import replace
 import jax
 
 from ..._support.pytrees import node
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Activation, Linear, PreNorm, across
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 from ..patches import WithMeanOfPatches
-from .vit import patch_embedding, shaped, vision_block, with_classifier, without_classifier
+from .vit import patch_embedding, vision_block, with_classifier, without_classifier
 
 
 @node
@@ -51,7 +52,7 @@ def _mlp(build: NetworkBuilder, at: str, width: int) -> MLP:
 def dinov2(build: NetworkBuilder) -> Network:
     config = build.config
     width, eps = config.get("hidden_size", 768), config.get("layer_norm_eps", 1e-6)
-    # The first is only where training starts the scales, and the second is for other models that use this one.
+    # Training starts the scales at `layerscale_value`, and `apply_layernorm` is for models with this as their backbone.
     config.assume(layerscale_value=1.0, apply_layernorm=True)
 
     def block(i: int) -> Block:
@@ -69,7 +70,8 @@ def dinov2(build: NetworkBuilder) -> Network:
     if rows != columns:
         raise ValueError("a DINOv2 model whose image_size is not square is not implemented")
     if config.get("use_mask_token", True):
-        embedding = replace(embedding, mask_token=shaped(build.vector("embeddings.mask_token", width), 1, width))
+        mask_token = build.shaped(build.vector("embeddings.mask_token", width), 1, width)
+        embedding = replace(embedding, mask_token=mask_token)
     tower = Tower(embedding.for_tower(), tuple(map(block, range(config.get("num_hidden_layers", 12)))), causal=False)
     norm = build.layer_norm("layernorm", width, eps)
     if config.architecture("Dinov2Model", "ForImageClassification") == "Dinov2Model":

@@ -1,8 +1,9 @@
 """DistilBERT, as a masked language model and as a classifier."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, PostNorm
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 from .bert import classifier, masked
 
 # DistilBERT's config has no setting for the epsilon of its norms.

@@ -8,11 +8,12 @@ import jax
 from ..._checkpoints.config import Setting
 from ..._support.pytrees import node, static
 from ..attention.positions import Rotary, rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..carried import Ending, InputReader, LayerInputs
 from ..experts import Experts, n_chosen
 from ..layers import MLP, RMSNorm, Sandwich
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -58,6 +59,8 @@ class MLPAndExperts:
 
 
 class Gemma4Decoder(Decoder):
+    """Describes Gemma 4's layers. A layer's *kind* says whether it has a window, and decides the size of its heads."""
+
     def __init__(self, build: NetworkBuilder) -> None:
         config = build.config
         config.assume(vocab_size=262144, num_attention_heads=8, num_key_value_heads=4, bos_token_id=2)
@@ -101,7 +104,8 @@ class Gemma4Decoder(Decoder):
 
     def layer(self, i: int) -> Block:
         """Describe layer `i`."""
-        config, kind, source = self.config, self.kinds[i], self.lenders.get(i, i)
+        config, kind = self.config, self.kinds[i]
+        source = self.lenders.get(i, i)  # This layer has the key and value weights that layer `i` uses.
         head_dim = self.own_sizes[kind].get("head_dim") or self.head_dim
         rope = config.get("rope_parameters", None) or _ROPE
         if "rope_theta" not in (rope.get(kind) or {}):
@@ -139,9 +143,7 @@ class Gemma4Decoder(Decoder):
         hidden = config.get("intermediate_size")
         if config.get("use_double_wide_mlp", False) and i in self.lenders:
             hidden *= 2
-        up, gate = (self.build.linear(f"{at}.mlp.{name}_proj", self.width, hidden, False) for name in ("up", "gate"))
-        down = self.build.linear(f"{at}.mlp.down_proj", hidden, self.width, False)
-        mlp = MLP(up, self.build.activation(*self.activation), down, gate)
+        mlp = self.gated_mlp(f"{at}.mlp", hidden)
         after_attention, before_mlp, after_mlp = (
             self.norm(f"{at}.{name}_layernorm") for name in ("post_attention", "pre_feedforward", "post_feedforward")
         )

@@ -1,8 +1,9 @@
 """GPT-2 and DistilGPT-2."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, PreNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 @family("gpt2")

@@ -1,8 +1,9 @@
 """GPT-Neo, the architecture of TinyStories. Its scores are not scaled, and every other layer has a window."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, PreNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 @family("gpt_neo")

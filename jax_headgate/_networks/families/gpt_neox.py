@@ -1,9 +1,10 @@
 """GPT-NeoX, the architecture of Pythia."""
 
 from ..attention.positions import rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, Parallel, PreNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 @family("gpt_neox")

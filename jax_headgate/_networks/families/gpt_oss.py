@@ -9,10 +9,11 @@ from ..._checkpoints.config import Config
 from ..._checkpoints.tensors import AxisSlice, HeadAxis, Tensor
 from ..._support.pytrees import node, static
 from ..attention.positions import Rotary, rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..experts import Experts, n_chosen
 from ..layers import MLP, Activation, Linear
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 # `transformers` uses these if a config has no rope settings.

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from ..attention.positions import rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, Parallel, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 @family("gptj")

@@ -7,10 +7,11 @@ from typing import Any
 from ..._checkpoints.config import Setting
 from ..._checkpoints.tensors import AxisSlice, Tensor
 from ..attention.positions import Rotary, rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..experts import Experts, n_chosen
 from ..layers import MLP, After, Embedding, Linear, Norm, PreNorm, Readout, RMSNorm
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 
 class Decoder:
@@ -48,12 +49,16 @@ class Decoder:
 
     def sliding(self, default: Callable[[int], bool]) -> list[bool]:
         """Say for each layer whether it has a sliding window. `default(i)` decides if the config has no such list."""
+        return self.layers_of_type("sliding_attention", default)
+
+    def layers_of_type(self, wanted: str, default: Callable[[int], bool]) -> list[bool]:
+        """Say for each layer whether `layer_types` lists it as `wanted`. The other layers must have full attention."""
         kinds = self.config.get("layer_types", None)
         if kinds is None:
             return [default(i) for i in range(self.n_layers)]
-        if len(kinds) != self.n_layers or set(kinds) - {"sliding_attention", "full_attention"}:
+        if len(kinds) != self.n_layers or set(kinds) - {wanted, "full_attention"}:
             raise ValueError(f"the config setting layer_types={kinds} is not implemented for {self.n_layers} layers")
-        return [kind == "sliding_attention" for kind in kinds]
+        return [kind == wanted for kind in kinds]
 
     def rotations(self, full_theta: Setting, local_theta: Setting) -> tuple[Rotary, Rotary]:
         """Return the rotary embeddings of the layers that see everything, and of those that have a window.
@@ -81,11 +86,12 @@ class Decoder:
         }
 
     def mlp(self, i: int) -> MLP:
-        at = f"layers.{i}.mlp"
-        hidden = self.config.get("intermediate_size")
-        up, gate = (
-            self.build.linear(f"{at}.{name}_proj", self.width, hidden, self.mlp_bias) for name in ("up", "gate")
-        )
+        return self.gated_mlp(f"layers.{i}.mlp", self.config.get("intermediate_size"))
+
+    def gated_mlp(self, at: str, hidden: int) -> MLP:
+        """Describe the MLP under the module `at`, which has `hidden` neurons."""
+        up = self.build.linear(f"{at}.up_proj", self.width, hidden, self.mlp_bias)
+        gate = self.build.linear(f"{at}.gate_proj", self.width, hidden, self.mlp_bias)
         down = self.build.linear(f"{at}.down_proj", hidden, self.width, self.mlp_bias)
         return MLP(up, self.build.activation(*self.activation), down, gate)
 

@@ -1,8 +1,9 @@
 """Mistral, with a sliding window in every layer; Ministral, with one in some; and Mixtral, with experts."""
 
 from ..attention.positions import rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 

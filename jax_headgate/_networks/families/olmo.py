@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import Sandwich
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 

@@ -1,8 +1,9 @@
 """OPT. Only the 350M model has its norms after the residual sums, and embeddings narrower than its residual stream."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, Embedding, LayerNorm, Norm, PostNorm, PreNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 
 # OPT's table of positions begins with two rows that no token uses.
 _FIRST_POSITION = 2

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from ..attention.positions import Rotary, rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 

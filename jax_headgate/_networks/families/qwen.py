@@ -1,7 +1,8 @@
 """Qwen2, with biased queries, keys and values; Qwen3, with normalised queries and keys; and Qwen3 with experts."""
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 

@@ -18,10 +18,11 @@ import numpy as np
 from ..._checkpoints.tensors import HeadAxis, Tensor
 from ..attention.delta_net import DeltaNet
 from ..attention.positions import Rotary, rotary
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..layers import MLP, After, Linear, Norm, RMSNorm
-from ..network import Block, Network
-from ..shared_expert import WithSharedExpert
+from ..experts import WithSharedExpert
+from ..layers import After, Linear, Norm, RMSNorm
+from ..network import Network
 from .llama import Decoder
 
 # This describes the projections to q, k, v, z, b and a. It takes the module's name, and the heads of each of the six.
@@ -86,7 +87,9 @@ def _decoder(build: NetworkBuilder, n_keys: int) -> Decoder:
 
 
 def _network(decoder: Decoder, projections: _Projections, mlp: Callable[[int], Norm]) -> Network:
-    attends, rotation = _attending_layers(decoder), _rotary(decoder)
+    period = decoder.config.get("full_attention_interval", 4)
+    is_delta_net = decoder.layers_of_type("linear_attention", lambda i: (i + 1) % period != 0)
+    rotation = _rotary(decoder)
     decoder.config.assume(
         linear_num_value_heads=32,
         linear_num_key_heads=16,
@@ -97,22 +100,11 @@ def _network(decoder: Decoder, projections: _Projections, mlp: Callable[[int], N
 
     def block(i: int) -> Block:
         after = decoder.pre_norm(i, mlp(i))
-        if attends[i]:
-            return decoder.block(i, after, rotary=rotation, gates_output=True, **decoder.head_norms(i))
-        return _delta_block(decoder, i, after, projections)
+        if is_delta_net[i]:
+            return _delta_block(decoder, i, after, projections)
+        return decoder.block(i, after, rotary=rotation, gates_output=True, **decoder.head_norms(i))
 
     return decoder.network(block)
-
-
-def _attending_layers(decoder: Decoder) -> list[bool]:
-    """Say for each layer whether it is attention, and not a delta net."""
-    period = decoder.config.get("full_attention_interval", 4)
-    kinds = decoder.config.get("layer_types", None)
-    if kinds is None:
-        return [(i + 1) % period == 0 for i in range(decoder.n_layers)]
-    if len(kinds) != decoder.n_layers or set(kinds) - {"linear_attention", "full_attention"}:
-        raise ValueError(f"the config setting layer_types={kinds} is not implemented for {decoder.n_layers} layers")
-    return [kind == "full_attention" for kind in kinds]
 
 
 def _rotary(decoder: Decoder) -> Rotary:
@@ -136,12 +128,12 @@ def _delta_block(decoder: Decoder, i: int, after: After, projections: _Projectio
     groups = [head // (n_heads // n_keys) for head in layer.heads]
     keys = HeadAxis(layer.name, 0, tuple(dict.fromkeys(groups)), n_keys, config.get("linear_key_head_dim"))
     values = HeadAxis(layer.name, 0, tuple(layer.heads), n_heads, layer.head_dim)
-    numbers = replace(values, dim=1)
+    scalars = replace(values, dim=1)
 
     def for_each_head(name: str) -> Tensor:
-        return Tensor(f"{at}.{name}", (len(layer.heads),), heads=numbers)
+        return Tensor(f"{at}.{name}", (len(layer.heads),), heads=scalars)
 
-    q, k, v, z, b, a = projections(decoder, at, (keys, keys, values, values, numbers, numbers))
+    q, k, v, z, b, a = projections(decoder, at, (keys, keys, values, values, scalars, scalars))
     filters = _in_rows(f"{at}.conv1d.weight", (keys, keys, values), (1, config.get("linear_conv_kernel_dim")))
     net = DeltaNet(
         norm=decoder.norm(f"layers.{i}.input_layernorm"),
@@ -169,6 +161,7 @@ def _in_rows(name: str, parts: Sequence[HeadAxis], other_axes: tuple[int, ...]) 
 
 
 def _one_after_another(decoder: Decoder, at: str, parts: Sequence[HeadAxis]) -> list[Linear]:
+    """Describe a delta net's projections as Qwen3.5 stores them."""
     tensors = _in_rows(f"{at}.in_proj_qkv.weight", parts[:3], (decoder.width,))
     for letter, heads in zip("zba", parts[3:]):
         tensors += _in_rows(f"{at}.in_proj_{letter}.weight", [heads], (decoder.width,))
@@ -176,7 +169,10 @@ def _one_after_another(decoder: Decoder, at: str, parts: Sequence[HeadAxis]) -> 
 
 
 def _grouped_by_key(decoder: Decoder, at: str, parts: Sequence[HeadAxis]) -> list[Linear]:
-    """Groups must be of one size, so a pruned checkpoint keeps these tensors whole. Only the rows in use are loaded."""
+    """Describe a delta net's projections as Qwen3-Next stores them, in a group of rows for each key head.
+
+    Groups must be of one size, so a pruned checkpoint keeps these tensors whole. Only the rows in use are loaded.
+    """
     n_groups, linears = parts[0].full, []
     for name, stored in (("qkvz", parts[:4]), ("ba", parts[4:])):
         ends = list(accumulate(heads.full * heads.dim // n_groups for heads in stored))
@@ -195,8 +191,5 @@ def _experts(decoder: Decoder, i: int, renormalised: bool) -> WithSharedExpert:
     if build.is_stored(f"{at}.experts.gate_up_proj"):
         routed = replace(routed, stack=decoder.fused_experts(f"{at}.experts", count, hidden))
 
-    n_shared = config.get("shared_expert_intermediate_size")
-    up, gate = (build.linear(f"{at}.shared_expert.{name}_proj", width, n_shared, bias=False) for name in ("up", "gate"))
-    down = build.linear(f"{at}.shared_expert.down_proj", n_shared, width, bias=False)
-    shared = MLP(up, build.activation(*decoder.activation), down, gate)
+    shared = decoder.gated_mlp(f"{at}.shared_expert", config.get("shared_expert_intermediate_size"))
     return WithSharedExpert(routed, shared, build.linear(f"{at}.shared_expert_gate", width, 1, bias=False))

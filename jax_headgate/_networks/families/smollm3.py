@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..network import Block, Network
+from ..network import Network
 from .llama import Decoder
 
 

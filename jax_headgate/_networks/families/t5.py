@@ -1,17 +1,10 @@
 """T5 and Flan-T5, with the stacks `encoder`, `decoder` and `cross`."""
 
-from ..._support.pytrees import node
 from ..attention.positions import RelativeBias
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..layers import ACTIVATIONS, MLP, After, Embedding, Linear, PreNorm, Readout, RMSNorm
-from ..network import Block, Network, Tower
-
-
-@node
-class Residual(After):
-    """What follows the decoder's self-attention: only the residual sum, since the MLP comes after cross-attention."""
-
-    has_mlp = False
+from ..layers import ACTIVATIONS, MLP, After, Embedding, Linear, PreNorm, Readout, Residual, RMSNorm
+from ..network import Network, Tower
 
 
 @family("t5")

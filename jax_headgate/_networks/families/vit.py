@@ -1,23 +1,15 @@
 """ViT, as a classifier or with no head. Other vision transformers share its embedding and its endings."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TypeVar
 
 import jax
 
+from ..block import Block
 from ..builder import NetworkBuilder, family
 from ..layers import MLP, After, Norm, PreNorm, Readout
-from ..network import Block, Network, Tower
+from ..network import Network, Tower
 from ..patches import NoClassifier, PatchEmbedding
 from .bert import class_labels
-
-Weight = TypeVar("Weight")
-
-
-def shaped(weight: Weight, *shape: int) -> Weight:
-    """Say that a stored tensor has more axes than the builder's vectors and matrices do."""
-    return jax.tree.map(lambda tensor: replace(tensor, shape=shape), weight)
 
 
 def _pair(build: NetworkBuilder, setting: str, default: int) -> tuple[int, int]:
@@ -31,13 +23,14 @@ def _pair(build: NetworkBuilder, setting: str, default: int) -> tuple[int, int]:
 
 def patch_embedding(build: NetworkBuilder, width: int, default_patch: int, interpolates: bool) -> PatchEmbedding:
     size, patch = _pair(build, "image_size", 224), _pair(build, "patch_size", default_patch)
-    n_channels, n_patches = build.config.get("num_channels", 3), (size[0] // patch[0]) * (size[1] // patch[1])
+    n_channels = build.config.get("num_channels", 3)
+    n_patches = (size[0] // patch[0]) * (size[1] // patch[1])
     at = "embeddings.patch_embeddings.projection"
     return PatchEmbedding(
-        kernel=shaped(build.matrix(f"{at}.weight", width, n_channels), width, n_channels, *patch),
+        kernel=build.shaped(build.matrix(f"{at}.weight", width, n_channels), width, n_channels, *patch),
         bias=build.vector(f"{at}.bias", width),
-        class_token=shaped(build.vector("embeddings.cls_token", width), 1, 1, width),
-        positions=shaped(build.vector("embeddings.position_embeddings", width), 1, 1 + n_patches, width),
+        class_token=build.shaped(build.vector("embeddings.cls_token", width), 1, 1, width),
+        positions=build.shaped(build.vector("embeddings.position_embeddings", width), 1, 1 + n_patches, width),
         trained_size=size,
         patch=patch,
         n_channels=n_channels,
@@ -47,9 +40,11 @@ def patch_embedding(build: NetworkBuilder, width: int, default_patch: int, inter
 
 def vision_block(build: NetworkBuilder, index: int, width: int, norm: Norm, after: After) -> Block:
     """Describe a layer whose attention reads the stream through `norm`."""
-    n_heads, at = build.config.get("num_attention_heads", 12), f"encoder.layer.{index}.attention"
+    n_heads = build.config.get("num_attention_heads", 12)
+    at = f"encoder.layer.{index}.attention"
     names = f"{at}.attention.query", f"{at}.attention.key", f"{at}.attention.value", f"{at}.output.dense"
-    layer, biases = build.layer(index, n_heads, width // n_heads), (build.config.get("qkv_bias", True), True)
+    layer = build.layer(index, n_heads, width // n_heads)
+    biases = build.config.get("qkv_bias", True), True
     return build.block(layer, names, after, width=width, n_heads=n_heads, biases=biases, norm=norm)
 
 

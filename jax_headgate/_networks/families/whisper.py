@@ -9,10 +9,10 @@ from einops import rearrange
 from ..._chains.precision import Matrix
 from ..._support.pytrees import node
 from ..arrays import ArrayEmbedding
+from ..block import Block
 from ..builder import NetworkBuilder, family
-from ..layers import ACTIVATIONS, MLP, After, Embedding, LayerNorm, Linear, PreNorm, Readout
-from ..network import Block, Network, Tower
-from .t5 import Residual
+from ..layers import ACTIVATIONS, MLP, After, Embedding, LayerNorm, Linear, PreNorm, Readout, Residual
+from ..network import Network, Tower
 
 _KERNEL_SIZE = 3
 # The second convolution makes one token of this many frames of the spectrogram.
@@ -60,9 +60,8 @@ def whisper(build: NetworkBuilder) -> Network:
     config = build.config
     config.architecture("ForConditionalGeneration")
     config.require("scale_embedding", False)
-    # This repeats `encoder_layers`, and the other is a setting of classifiers.
-    config.get("num_hidden_layers", None)
-    config.get("use_weighted_layer_sum", None)
+    config.get("num_hidden_layers", None)  # This repeats `encoder_layers`.
+    config.get("use_weighted_layer_sum", None)  # Only classifiers read this.
     width = config.get("d_model")
     context = config.get("max_target_positions")
     activation = build.activation("activation_function", "gelu")
@@ -94,8 +93,7 @@ def whisper(build: NetworkBuilder) -> Network:
         return replace(described, attention=replace(attention, key=replace(attention.key, bias=None)))
 
     def convolution(name: str, n_in: int) -> TimeConvolution:
-        matrix = build.matrix(f"{name}.weight", width, n_in)
-        kernel = jax.tree.map(lambda tensor: replace(tensor, shape=(width, n_in, _KERNEL_SIZE)), matrix)
+        kernel = build.shaped(build.matrix(f"{name}.weight", width, n_in), width, n_in, _KERNEL_SIZE)
         return TimeConvolution(kernel, build.vector(f"{name}.bias", width))
 
     spectrogram = SpectrogramEmbedding(
