@@ -136,6 +136,8 @@ def test_a_stream_that_cannot_be_read_again_is_refused():
         ({"batches": [X], "ablation": "patch"}, "in batch 0, .* needs `counterfactual`"),
         ({"batches": [X, hg.Batch(X, mask=MASK[:2])]}, "in batch 1, the mask has shape"),
         ({"batches": [X], "reference": [np.ones((7, 4, 3, 2))] * 2}, "the same for every token"),
+        ({"batches": [hg.Batch(X, counterfactual=OTHER)], "ablation": "patch"}, "must be a tuple of 1 arguments"),
+        ({"batches": [hg.Batch(X, positions=np.arange(7))]}, "must be a dict from names to indices"),
     ],
 )
 def test_what_does_not_fit_a_stream_is_refused(options, message):

@@ -193,6 +193,35 @@ def test_cross_attention_has_keys_over_its_own_tokens():
     hg.Experiment(metric, Y, source, parts="k,head", mask=[None, np.ones((3, 5), bool)])
 
 
+def test_the_keys_of_cross_attention_are_never_recorded_under_the_mask_of_its_queries():
+    source = normal(11, 3, 5, 8)
+    of_source, of_target = np.arange(5) < np.array([[[5], [4], [3]], [[2], [5], [5]]])
+
+    def metric(x, source):
+        return (x + attend(x, source @ W["up"]))[:, 0, 0]
+
+    without_keys = hg.Experiment(metric, Y, source, mask=[of_target])
+    with pytest.raises(ValueError, match=r'v\.0 is of cross-attention.*"v" among its `parts=`'):
+        hg.record(without_keys, "v.0.0")
+
+    # The mask of the keys serves the values too. Examples end together, so the last has two positions of NaN first.
+    expected = (source @ W["up"] @ W["v"])[2, :3, :4]
+    for parts in ("v,head", "k,head"):
+        experiment = hg.Experiment(metric, Y, source, parts=parts, mask=[of_source, of_target])
+        values = hg.record(experiment, "v.0.0")["v.0.0"]
+        assert np.isnan(values[2, :2]).all()
+        assert_close(values[2, 2:], expected)
+
+
+def test_a_mask_by_stack_is_refused_for_the_keys_of_marked_cross_attention():
+    def metric(x, source):
+        heads = jax.nn.dot_product_attention(*(each.reshape(3, 5, 2, 4) for each in (x, source, source @ W["v"])))
+        return (x + hg.mark(heads.reshape(x.shape), 2, stack="cross") @ W["o"])[:, 0, 0]
+
+    with pytest.raises(ValueError, match=r"is of cross-attention.*a list of 2 masks"):
+        hg.Experiment(metric, Y, normal(11, 3, 5, 8), parts="v,head", mask={"cross": np.tri(3, 5, dtype=bool)})
+
+
 def with_a_cache(x):
     def kernel(q, k, v):
         return jax.nn.dot_product_attention(q, *(jnp.concatenate([Y.reshape(q.shape), each], 1) for each in (k, v)))

@@ -49,6 +49,23 @@ def test_a_loop_over_other_rows_of_the_same_array_is_other_layers():
     assert sharing(fn, weights, X, slice(0, 2)) == [None] * 2
 
 
+@pytest.mark.parametrize("copy", [jax.device_put, lax.optimization_barrier])
+def test_weights_that_are_copied_together_stay_different_layers(copy):
+    def fn(weights, x):
+        return toys.metric(*copy((weights, x)))
+
+    assert sharing(fn, WEIGHTS, X) == [None, None]
+    gates = some_gates(2, 3)
+    assert_close(hg.Experiment(fn, WEIGHTS, X, tie=True)(gates), toys.metric(toys.scaled(WEIGHTS, gates), X))
+
+
+def test_heads_that_are_copied_together_with_other_arrays_are_gated():
+    def layer(w, x):
+        return finish(*lax.optimization_barrier((w, x, attend(w, x))))
+
+    assert_gates_scale_rows(lambda weights, x: model(weights, x, layer), WEIGHTS, X)
+
+
 def twice(weights, x):
     return model([*weights, *weights], jnp.tanh(x))
 

@@ -174,9 +174,7 @@ def _passes_directly(node: Node, operand: int) -> bool:
         return operand > 0
     if node.name == "div":
         return operand == 0
-    if joins(node) is not None:
-        return True
-    return len(node.outputs) == 1 and (node.name in LAYOUTS or node.name in ("mul", "merge"))
+    return node.name in LAYOUTS or node.name in ("mul", "merge") or joins(node) is not None
 
 
 def _passes(node: Node, operand: int, holders: Collection[Value]) -> bool:

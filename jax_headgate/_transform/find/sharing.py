@@ -63,7 +63,7 @@ def _source(value: Value, start: int, size: int, steps: Steps) -> tuple[Value, i
         return None  # Offsets cannot be compared if a size is symbolic.
     name, operand = node.name, node.inputs[0]
     if name in COPIES:
-        return node.inputs[node.outputs.index(value)], start
+        return operand, start
     if name in ("broadcast_in_dim", "reshape", "squeeze"):
         in_place = name == "squeeze" or node.params.get("dimensions") is None
         return (operand, start) if in_place and _size(operand) == _size(value) else None

@@ -281,7 +281,7 @@ def first_change(value: Value, origin: Value) -> Node | None:
         node = value.node
         if node is None or node.name not in LAYOUTS:
             return node or origin.node
-        value = node.inputs[node.outputs.index(value)]
+        value = node.inputs[0]
     return None
 
 

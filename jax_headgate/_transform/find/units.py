@@ -43,7 +43,7 @@ def size(value: Value) -> int:
 
 
 def before_layouts(value: Value) -> Value:
-    while value.node is not None and value.node.name in LAYOUTS and len(value.node.inputs) == 1:
+    while value.node is not None and value.node.name in LAYOUTS:
         value = value.node.inputs[0]
     return value
 

@@ -237,7 +237,7 @@ def _check_is_no_rotation(product: Node, labels: Labels, part: str) -> None:
 def _data_operands(node: Node, result: Value, labels: Labels, part: str) -> list[int]:
     """List the operands that a result is only a rearranged, scaled or rotated copy of."""
     if node.name in _MOVES:
-        return [node.outputs.index(result)]
+        return [0]
     stored = [_is_stored(operand) for operand in node.inputs]
     if node.name in PIECES:
         data = list(PIECES[node.name] or range(len(node.inputs)))

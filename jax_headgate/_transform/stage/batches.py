@@ -53,7 +53,7 @@ class Batch:
 
 def arrays_of(batch: Batch) -> list[Array]:
     """List the arrays in a batch's arguments, and then those in its counterfactual."""
-    return split((batch.args, tuple(batch.counterfactual or ())))[0]
+    return split((batch.args, batch.counterfactual))[0]
 
 
 class BatchReader:

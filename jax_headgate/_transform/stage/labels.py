@@ -39,10 +39,10 @@ class TokenTexts:
 
 def checked_indices(staged: StagedFunction, positions: Mapping[str, ArrayLike] | None) -> Indices:
     """Check a user's `positions=`."""
+    if positions is not None and not isinstance(positions, Mapping):
+        raise ValueError('`positions=` must be a dict from names to indices, as in {"S2": [9, 8, 9]}')
     if not positions:
         return {}
-    if not isinstance(positions, Mapping):
-        raise ValueError('`positions=` must be a dict from names to indices, as in {"S2": [9, 8, 9]}')
     length, checked = _length(staged, "name positions"), {}
     for name, given in positions.items():
         if not isinstance(name, str) or not re.fullmatch(r"[^\s,@*?\[\]]+", name) or position_number(name) is not None:

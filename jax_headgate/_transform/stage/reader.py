@@ -22,7 +22,7 @@ from .projections import projection_matrices
 from .source import AnyFunction, FunctionSource
 from .staged import StagedFunction, plain_calls
 from .stream import StreamSource
-from .tokens import PositionAxis, masks_like, real_tokens
+from .tokens import PositionAxis, known_masks, masks_like, real_tokens
 from .writer import ChainWriter
 
 
@@ -43,7 +43,8 @@ class FunctionReader:
     def passes(self, wanted: Collection[str], gated: Collection[str], request: ChainRequest) -> Iterator[TappedPass]:
         source, first_example = cast(FunctionSource | StreamSource, self._source), 0
         axis = PositionAxis(len(source.positions), from_end=source.positions[0] < 0)
-        for bound in self._bounds:
+        for bound, own in zip(self._bounds, source.each_bound()):
+            _check_masks_are_known(bound, own, wanted)
             _check_tokens_are_known(bound, wanted, axis)
             writer = _TapWriter(bound, source.method, source.means, axis, first_example, own=self._own)
             examples = np.arange(bound.staged.n_examples)
@@ -68,6 +69,17 @@ def _with_parts(bounds: Sequence[BoundFunction], selection: Selection) -> list[B
         masks = masks_like(like.staged, bound.staged, bound.masks)
         result.append(replace(bound, staged=like.staged, consts=like.consts, masks=masks))
     return result
+
+
+def _check_masks_are_known(bound: BoundFunction, own: BoundFunction, wanted: Collection[str]) -> None:
+    """Refuse a row whose padding does not follow from the masks of `own`, which has the experiment's own parts."""
+    known = known_masks(bound.staged, own.staged, own.masks)
+    for layer in bound.staged.traced.layout.layers:
+        if layer.name in wanted and layer.name not in known:
+            raise ValueError(
+                f"{layer.name} is of cross-attention, so the masks do not say which of its tokens are real: make the "
+                f'experiment with "{layer.part}" among its `parts=`, and a list with a mask for each row of the layout'
+            )
 
 
 def _check_tokens_are_known(bound: BoundFunction, wanted: Collection[str], axis: PositionAxis) -> None:

@@ -1,6 +1,6 @@
 """The references of a function's layers: their means, or the arrays that a user gives in their place."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +41,9 @@ def given(staged: StagedFunction, arrays: GivenArrays, ablation: Ablation, tie: 
         raise ValueError("for a function, `reference=` is arrays of floats that stand in for a plain mean")
     layout, views = staged.traced.layout, staged.views(staged.first_size)
     tied_rows = own_rows(layout)
-    if tie and isinstance(arrays, dict):
+    if tie and isinstance(arrays, Mapping):
         shared = {layer.name: layout.layers[layer.shares].name for layer in layout.layers if layer.shares is not None}
-        arrays = {name: arrays[first] for name, first in shared.items() if first in arrays} | arrays
+        arrays = {name: arrays[first] for name, first in shared.items() if first in arrays} | dict(arrays)
     elif tie and len(arrays) == len(set(tied_rows)):  # type: ignore[arg-type]
         arrays = [arrays[row] for row in tied_rows]  # type: ignore[index]
 

@@ -38,7 +38,7 @@ class DecoderMask:
 
 def runs_over_encoder(layer: Layer) -> bool:
     """Whether a loaded model's row is in its encoder, or has the keys or values that are made from its output."""
-    return layer.stack == "encoder" or (layer.stack == "cross" and part_of(layer).point in (Point.KEYS, Point.VALUES))
+    return layer.stack == "encoder" or (layer.stack == "cross" and _holds_keys_or_values(layer))
 
 
 def layer_masks(staged: StagedFunction, mask: PyTree) -> Masks:
@@ -82,31 +82,69 @@ def layer_masks(staged: StagedFunction, mask: PyTree) -> Masks:
 
 
 def _rows_over_other_tokens(staged: StagedFunction) -> list[int]:
-    """List the rows of keys and values that were found in cross-attention."""
-    rows = enumerate(zip(staged.traced.layout.layers, staged.layer_places))
-    at_keys = (Point.KEYS, Point.VALUES)
-    return [
-        row for row, (layer, place) in rows if part_of(layer).point in at_keys and staged.traced.places[place].crosses
-    ]
+    """List the rows of keys and values in cross-attention, which was either detected or marked as the stack `cross`."""
+    rows = []
+    for row, (layer, place) in enumerate(zip(staged.traced.layout.layers, staged.layer_places)):
+        crosses = staged.traced.places[place].crosses or layer.stack == "cross"
+        if crosses and _holds_keys_or_values(layer):
+            rows.append(row)
+    return rows
+
+
+def _holds_keys_or_values(layer: Layer) -> bool:
+    return part_of(layer).point in (Point.KEYS, Point.VALUES)
 
 
 def masks_like(staged: StagedFunction, other: StagedFunction, masks: Masks) -> Masks:
-    """Give each row the mask that its layer's queries have in another trace of the function, which has other parts."""
-    own_rows = other.traced.layout.layers
-    real = next((mask for mask in masks if mask is not None), None)
-    has_encoder = any(layer.stack == "encoder" for layer in staged.traced.layout.layers)
-    if has_encoder and real is not None and all(map(operator.is_, masks, DecoderMask(real).for_rows(own_rows))):
-        return layer_masks(staged, DecoderMask(real))
+    """Give each row its mask from another trace of the function. A row that `known_masks` leaves out gets `None`."""
+    known = known_masks(staged, other, masks)
+    return layer_masks(staged, [known.get(layer.name) for layer in staged.traced.layout.layers])
 
-    of_keys = _rows_over_other_tokens(other)
-    rows = enumerate(zip(own_rows, masks))
-    by_layer = {(layer.stack, layer.index): mask for row, (layer, mask) in rows if row not in of_keys}
-    wanted = [(layer.stack, layer.index) for layer in staged.traced.layout.layers]
-    if len(set(map(id, masks))) == 1:
-        by_layer = dict.fromkeys(wanted, masks[0])
-    elif not set(wanted) <= set(by_layer):
-        raise ValueError('the masks differ between layers, and some layer has none: add "head" to `parts=`')
-    return layer_masks(staged, [by_layer[layer] for layer in wanted])
+
+def known_masks(staged: StagedFunction, other: StagedFunction, masks: Masks) -> dict[str, Array | None]:
+    """Work out the mask of each row, by its name, from the `masks` of a trace of the function that has other parts.
+
+    A row takes the mask of a row in its layer that runs over the same tokens. The mask of cross-attention's queries
+    says nothing of its keys and values, so their rows are left out unless the other trace has one of them.
+    """
+    rows, other_rows = staged.traced.layout.layers, other.traced.layout.layers
+    names = [layer.name for layer in rows]
+    real = next((mask for mask in masks if mask is not None), None)
+    if real is None:
+        return dict.fromkeys(names)
+    has_encoder = any(layer.stack == "encoder" for layer in rows)
+    if has_encoder and all(map(operator.is_, masks, DecoderMask(real).for_rows(other_rows))):
+        return dict(zip(names, DecoderMask(real).for_rows(rows)))
+
+    by_name = {layer.name: mask for layer, mask in zip(other_rows, masks)}
+    by_sequence = dict(zip(_sequences(other), masks))
+    known = {}
+    for name, sequence in zip(names, _sequences(staged)):
+        if name in by_name:
+            known[name] = by_name[name]
+        elif sequence in by_sequence:
+            known[name] = by_sequence[sequence]
+        elif sequence.is_attended_to:
+            continue
+        elif all(mask is real for mask in masks):
+            known[name] = real
+        else:
+            raise ValueError('the masks differ between layers, and some layer has none: add "head" to `parts=`')
+    return known
+
+
+class _Sequence(NamedTuple):
+    """The tokens that a row runs over: its layer's own, or the other sequence that cross-attention attends to."""
+
+    stack: str
+    layer_index: int
+    is_attended_to: bool
+
+
+def _sequences(staged: StagedFunction) -> list[_Sequence]:
+    """List the sequence of each row."""
+    crossing, layers = _rows_over_other_tokens(staged), staged.traced.layout.layers
+    return [_Sequence(layer.stack, layer.index, row in crossing) for row, layer in enumerate(layers)]
 
 
 def _check_shape(staged: StagedFunction, shape: tuple[int, ...], name: str, number: int) -> None:
