@@ -18,7 +18,7 @@ from .._parts.gate_array import made_for_other_parts
 from .._parts.layout import part_words
 from .._support.arguments import WrongType, public
 from .._support.memory import host_memory, show_bytes
-from .._transform.gate.gating import own_rows
+from .._transform.gate.tables import own_rows
 from .._transform.stage.reader import FunctionReader
 from .._transform.stage.source import AnyFunction
 from .record_names import Wanted, WantedNames

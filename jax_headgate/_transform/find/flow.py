@@ -12,7 +12,6 @@ detours that change the heads' width.
 """
 
 import heapq
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -185,7 +184,7 @@ def _passes(node: Node, operand: int, holders: Collection[Value]) -> bool:
         return operand != 1 and node.inputs[0] in holders and node.inputs[2] in holders
     if node.name in ("clamp", "max", "min"):
         bounds = [value for i, value in enumerate(node.inputs) if i != operand]
-        return all(math.prod(value.shape) == 1 or value in holders for value in bounds)
+        return all(value.size == 1 or value in holders for value in bounds)
     if node.name in ("carry", "carried"):
         return _only_accumulates(node)
     if node.name in PIECES:

@@ -11,8 +11,9 @@ from ..._parts import Layout
 from ..marker import MARK
 from .attention import AttentionProduct, find_attention
 from .examples import ExampleCheck
+from .flattening import flatten
 from .flow import Ungatable, head_holders
-from .graph import Node, Value, ancestors, flatten
+from .graph import Node, Value, ancestors
 from .linear import find_linear_attention
 from .marks import is_marked, marked, marked_parts
 from .mismarks import check_layouts

@@ -62,7 +62,11 @@ class Place:
 
     def row(self, steps: Sequence[int]) -> int:
         """Return the row of gates for the given iteration of each scan around the place."""
-        return int(self.rows[tuple(step if n > 1 else 0 for step, n in zip(steps, self.rows.shape))])
+        return int(self.rows[self.index_at(steps)])
+
+    def index_at(self, steps: Sequence[int]) -> tuple[int, ...]:
+        """Return the index into `rows` for those iterations, which may be traced."""
+        return tuple(step if n > 1 else 0 for step, n in zip(steps, self.rows.shape))
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,16 +29,12 @@ def weight_name(weight: Value, steps: Steps) -> Hashable:
     return _name(weight, steps, _MOST_OPERATIONS)
 
 
-def _size(value: Value) -> int:
-    return math.prod(value.shape)
-
-
 def _name(value: Value, steps: Steps, depth: int) -> Hashable:
     """Name a value by the array that it was cut from, and by its start and size in that array when flattened.
 
     An array that is computed is itself named by its operation, for at most `depth` operations back.
     """
-    start, size = 0, _size(value)
+    start, size = 0, value.size
     while value.node is not None and (source := _source(value, start, size, steps)):
         value, start = source
     node = value.node
@@ -66,12 +62,12 @@ def _source(value: Value, start: int, size: int, steps: Steps) -> tuple[Value, i
         return operand, start
     if name in ("broadcast_in_dim", "reshape", "squeeze"):
         in_place = name == "squeeze" or node.params.get("dimensions") is None
-        return (operand, start) if in_place and _size(operand) == _size(value) else None
+        return (operand, start) if in_place and operand.size == value.size else None
     if name in ("concatenate", "stack") and node.params.get("axis", node.params.get("dimension")) == 0:
         for operand in node.inputs:
-            if 0 <= start <= _size(operand) - size:
+            if 0 <= start <= operand.size - size:
                 return operand, start
-            start -= _size(operand)
+            start -= operand.size
         return None
     row = _first_row(node, value, steps)
     return None if row is None else (operand, start + row * math.prod(operand.shape[1:]))

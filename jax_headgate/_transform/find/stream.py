@@ -23,7 +23,6 @@ from .units import (
     PartNotFound,
     before_layouts,
     labels_of_view,
-    size,
     to_operand,
     to_result,
     variable,
@@ -192,7 +191,7 @@ def entering_stream(heads: Located) -> tuple[Value, Labels]:
         [result] = node.outputs
         for i, operand in enumerate(node.inputs):
             if operand not in labels and not _is_after(operand, heads.value):
-                found = list(_streams_in(operand, to_operand(node, i, result, labels[result]), before, size(result)))
+                found = list(_streams_in(operand, to_operand(node, i, result, labels[result]), before, result.size))
                 if len(found) > 1 or (found and variable(found[0][0]) is None):
                     raise PartNotFound(f"no one array holds the stream that it is added to at {node.line}")
                 if found:
@@ -209,7 +208,7 @@ def _is_after(value: Value, heads: Value) -> bool:
 def _streams_in(value: Value, labels: Labels, before: Collection[Value], count: int) -> Iterator[tuple[Value, Labels]]:
     """Yield the largest parts of a sum that are among the values `before`, and that have `count` numbers."""
     node = value.node
-    if size(value) != count or size(before_layouts(value)) != count:
+    if value.size != count or before_layouts(value).size != count:
         return
     if value in before:
         yield value, labels
@@ -228,7 +227,7 @@ def _ends_in_a_bias(term: Value) -> bool:
 
 
 def _scales(node: Node) -> bool:
-    return node.name == "mul" and any(size(before_layouts(value)) == 1 for value in node.inputs)
+    return node.name == "mul" and any(before_layouts(value).size == 1 for value in node.inputs)
 
 
 def _spread(labels: dict[Value, Labels], start: Value, stops: Callable[[Node], bool]) -> Iterator[Node]:
@@ -297,7 +296,7 @@ def _next_sum(residual: Residual, current: Value, of_other_layers: Collection[Va
         if node.name in _SUMS and len(operands) == 1:
             stream, term = node.inputs[operands[0]], node.inputs[1 - operands[0]]
             is_new = term.upstream & ~current.upstream or _is_after(term, residual.heads.value)
-            if is_new and size(stream) == size(term) == size(current):
+            if is_new and stream.size == term.size == current.size:
                 sources = _sources(residual, term, of_other_layers)
                 if not sources.isdisjoint(of_other_layers):
                     return None
@@ -316,7 +315,7 @@ def _term_on_some_tokens(node: Node, operands: Sequence[int], current: Value) ->
     if len(operands) != 1:
         return None
     stream, term = node.inputs[operands[0]], node.inputs[-1 - operands[0]]
-    is_cut = node.name in _SUMS and size(stream) != size(current) and stream.shape[-1:] == current.shape[-1:]
+    is_cut = node.name in _SUMS and stream.size != current.size and stream.shape[-1:] == current.shape[-1:]
     is_new = term.upstream & ~current.upstream
     return term if is_new and (is_cut or node.name == "scatter-add") else None
 
@@ -367,7 +366,7 @@ def _is_a_bias(residual: Residual, term: Term, stream: Value) -> bool:
     """Say whether a term that is added to this value of the stream is stored, and is the same for all tokens."""
     labels = residual.labels[stream]
     view = whole_view(labels, residual.heads.view)
-    is_vector = view is not None and size(before_layouts(term.value)) == view.shape[3]
+    is_vector = view is not None and before_layouts(term.value).size == view.shape[3]
     own_labels = to_operand(term.node, term.operand, term.node.outputs[0], labels)
     return is_vector and not term.value.upstream and TOKEN_ROLES.isdisjoint(varies_with(term.value, own_labels))
 

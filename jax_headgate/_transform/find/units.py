@@ -6,7 +6,6 @@ The stride of a `head` factor is its step in the heads' numbers. So where 12 que
 with one factor, of stride 3 and size 4.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,10 +35,6 @@ class Located(NamedTuple):
 def variable(value: Value) -> Var | None:
     """Return the value's variable outside all containers, or `None` if it exists only inside one."""
     return next((var for frame, var in value.names if frame.parent is None), None)
-
-
-def size(value: Value) -> int:
-    return math.prod(value.shape)
 
 
 def before_layouts(value: Value) -> Value:

@@ -31,7 +31,6 @@ from .units import (
     PartNotFound,
     before_layouts,
     labels_of_view,
-    size,
     to_operand,
     variable,
     varies_with,
@@ -265,7 +264,7 @@ def _data_operands(node: Node, result: Value, labels: Labels, part: str) -> list
 
 
 def _is_a_number(value: Value) -> bool:
-    return size(before_layouts(value)) == 1
+    return before_layouts(value).size == 1
 
 
 def _has_all_tokens(piece: Labels, whole: Labels) -> bool:

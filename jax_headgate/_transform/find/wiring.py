@@ -14,7 +14,6 @@ from .units import (
     PartNotFound,
     before_layouts,
     labels_of_view,
-    size,
     to_operand,
     to_result,
     varies_with,
@@ -104,4 +103,4 @@ def _is_affine(node: Node, of_heads: Collection[Value], width: int) -> bool:
     if node.name == "dot_general":
         return len(others) == 1
     is_scaling = node.name == "mul" or (node.name == "div" and node.inputs[0] in of_heads)
-    return is_scaling and len(others) == 1 and size(before_layouts(others[0])) in (1, width) and not others[0].upstream
+    return is_scaling and len(others) == 1 and before_layouts(others[0]).size in (1, width) and not others[0].upstream

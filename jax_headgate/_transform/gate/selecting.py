@@ -7,20 +7,20 @@ from ..._parts import PartsArgument, Selection
 from ..._support.arguments import public
 from ..._support.pytrees import PyTree
 
-PartNames = PartsArgument
-
 
 @dataclass(frozen=True)
 class _WithParts:
+    """A function that carries a choice of parts, which `selected` takes off again."""
+
     fn: Callable[..., PyTree]
-    selection: Selection
+    selection: Selection | None
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.fn(*args, **kwargs)
 
 
 @public()
-def with_parts(fn: Callable[..., PyTree], parts: PartNames) -> Callable[..., PyTree]:
+def with_parts(fn: Callable[..., PyTree], parts: PartsArgument) -> Callable[..., PyTree]:
     """Choose the parts of a function that `find_heads` lists and `record_heads` records, as `Model.with_parts` does.
 
     >>> import jax, jax.numpy as jnp
@@ -38,10 +38,10 @@ def with_parts(fn: Callable[..., PyTree], parts: PartNames) -> Callable[..., PyT
         A function that computes the same. Pass it directly to one of those two, to `gated` or to `Experiment`: inside
         another function, the choice is not seen.
     """
-    return _WithParts(*selected(fn, parts))  # type: ignore[arg-type]
+    return _WithParts(*selected(fn, parts))
 
 
-def selected(fn: Callable[..., PyTree], parts: PartNames | None) -> tuple[Callable[..., PyTree], Selection | None]:
+def selected(fn: Callable[..., PyTree], parts: PartsArgument | None) -> tuple[Callable[..., PyTree], Selection | None]:
     """Return the function to trace, and the parts that it is to have. `None` stands for its heads and its marks."""
     selection = None if parts is None else Selection.parse(parts)
     if isinstance(fn, _WithParts):

@@ -9,7 +9,8 @@ from jax.extend.core import ClosedJaxpr, Var
 from ..._parts import Layout, Part, part_of
 from ..._parts.attention import HEAD
 from .. import versions
-from ..find.graph import Value, flatten
+from ..find.flattening import flatten
+from ..find.graph import Value
 from ..find.layers import FoundLayer, Tagged, find_layers, layer_of_mark
 from ..find.places import Place
 from ..find.units import variable

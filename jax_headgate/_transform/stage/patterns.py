@@ -8,7 +8,7 @@ import numpy as np
 from ..._chains.calls import run
 from ..._parts import Selection
 from ..._parts.attention import HEAD, PATTERN
-from ..gate.gating import unclear
+from ..find.unclear import unclear
 from .bound import BoundFunction
 from .staged import plain_calls
 from .tokens import check_examples_are_known, real_tokens

@@ -14,7 +14,7 @@ from ..._chains.stages import Call, ChainRequest, Key, Site, Stage
 from ..._chains.taps import Projection, Tap, TappedPass, projected
 from ..._parts import Layer, Layout, Selection, part_of
 from ..._support.pytrees import Array
-from ..gate.gating import unclear
+from ..find.unclear import unclear
 from . import references
 from .bound import BoundFunction
 from .cut import SiteGap, replicated

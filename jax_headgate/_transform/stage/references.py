@@ -11,7 +11,8 @@ from ..._ablations.averaging import Recording, Tally, average
 from ..._ablations.given import GivenArrays, GivenTables, are_arrays, given_tables, varies_by_token
 from ..._chains.stages import Key, Stage
 from ..._support.pytrees import Array, is_traced
-from ..gate.gating import own_rows, unclear
+from ..find.unclear import unclear
+from ..gate.tables import own_rows
 from .bound import BoundFunction
 from .cut import replicated
 from .staged import StagedFunction, plain_calls

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike
 from ..._ablations import Ablation, choose_ablation
 from ..._ablations.given import GivenArrays, filled_with_means, given_settings, varies_by_token
 from ..._chains.stages import Chain, ChainRequest, Source
-from ..._parts import EDGES, Layer, Layout, part_of
+from ..._parts import EDGES, Layer, Layout, PartsArgument, part_of
 from ..._support.digest import digest
 from ..._support.pytrees import Array, PyTree, is_traced, node, static
-from ..gate.gating import unclear
-from ..gate.selecting import PartNames, selected
+from ..find.unclear import unclear
+from ..gate.selecting import selected
 from . import references
 from .bound import BoundFunction
 from .digests import FunctionDigests, by_kind, record_of_positions
@@ -221,7 +221,7 @@ def trace(
     example_args: Sequence[int] | int | None = None,
     tie: bool = False,
     dtype: str = "float32",
-    parts: PartNames | None = None,
+    parts: PartsArgument | None = None,
     positions: Mapping[str, ArrayLike] | None = None,
     tokens: Sequence[Sequence[object]] | None = None,
 ) -> FunctionSource:

@@ -16,10 +16,10 @@ from ..._ablations import Ablation, choose_ablation
 from ..._ablations.given import GivenArrays, filled_with_means, given_settings, varies_by_token
 from ..._chains.programs import under_a_transform
 from ..._chains.stages import Chain, ChainRequest, Deferred
-from ..._parts import Selection, part_of
+from ..._parts import PartsArgument, Selection, part_of
 from ..._support.digest import digest
 from ..._support.pytrees import Array, PyTree, node, static
-from ..gate.selecting import PartNames, selected
+from ..gate.selecting import selected
 from ..gate.tracing import split
 from . import references
 from .batches import Batch, Batches, BatchReader
@@ -139,7 +139,7 @@ def trace_stream(
     reference: GivenArrays | None = None,
     tie: bool = False,
     dtype: str = "float32",
-    parts: PartNames | None = None,
+    parts: PartsArgument | None = None,
 ) -> StreamSource:
     """Do what `trace` does, for a function that takes its last arguments from `batches`."""
     if under_a_transform(args):

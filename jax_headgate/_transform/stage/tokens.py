@@ -16,7 +16,7 @@ import numpy as np
 from ..._ablations.template import number_templates
 from ..._parts import Layer, Point, part_of
 from ..._support.pytrees import Array, PyTree, is_traced
-from ..gate.gating import unclear
+from ..find.unclear import unclear
 from .staged import StagedFunction
 
 Masks = Sequence[Array | None]

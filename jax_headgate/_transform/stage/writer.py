@@ -14,7 +14,8 @@ from ..._parts import part_of
 from ..._support.pytrees import Array, PyTree, is_traced
 from ..changes.chains import multiplies_changes, with_changes
 from ..changes.sizes import change_bytes
-from ..gate.gating import own_rows, unclear
+from ..find.unclear import unclear
+from ..gate.tables import own_rows
 from ..narrow.unchanged import nan_unless
 from . import references
 from .bound import BoundFunction
