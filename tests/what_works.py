@@ -55,7 +55,7 @@ CELLS = [Cell(*values) for values in itertools.product(SUPPLIERS, PARTS, ABLATIO
 # Where several cover a cell, the first is the one that a user meets.
 REFUSALS = (
     Refusal(
-        "`generate` on a function; put `gated` around your own decoding loop",
+        "`generate` on a function (put `gated` around your own decoding loop instead)",
         "has no attribute 'generate'",
         suppliers=("function",),
         analyses=("generate",),
@@ -67,7 +67,7 @@ REFUSALS = (
         parts=("edge",),
         analyses=("gated", "generate"),
     ),
-    Refusal("the mean of a pattern", "a pattern has no one mean", parts=("pattern",), ablations=("mean",)),
+    Refusal("mean ablation of a pattern", "a pattern has no one mean", parts=("pattern",), ablations=("mean",)),
     Refusal(
         "`generate` with `patch` or `template`",
         "new tokens have no counterfactual",
@@ -91,17 +91,58 @@ REFUSALS = (
 OPENING = """\
 # What works where
 
-Each cell of these tables lists the [ablations](analyses.md#ablations) with which an analysis works on a
-[part](parts.md): *all* is `zero`, `mean`, `patch` and `template`. A test on a tiny GPT-2 covers every combination: each
-must agree with a plain float64 loop, or raise the error that is [listed below](#what-is-refused).
-`python tests/what_works.py` writes this page from the test's list of refusals.
+Can you run a given analysis on a given part of your model? Most combinations work, and this page lists those that do
+not. Find the table for your kind of model, then the row of the analysis and the column of the [part](parts.md). The
+cell names the [ablations](analyses.md#ablations) that work there, and *all* means `zero`, `mean`, `patch` and
+`template`.
 
-- Both kinds of model choose their parts with `parts=` or `with_parts`. A function's are
-  [found, or marked](any-model-parts.md).
-- `gated` computes no means and runs no counterfactual. Give it those as `reference=` arrays, from `record_heads`.
-- `paths` always follows edges, whatever the experiment's parts. `direct` and `attention` ablate nothing.
-- Some families have [no edges](parts.md#edges), or [no direct shares](parts.md#what-a-head-writes-and-where-it-looks).
-  A mixture of experts has no [neurons](neurons.md) to gate.
+For example, the first table says "not mean" for `sweep` on `pattern`. So you can zero or patch attention patterns, or
+replace them by their template's mean, but you cannot replace them by one overall mean.
+"""
+
+NOTES = """\
+## Notes on the tables
+
+- Both kinds of model choose their parts with `parts=` or `with_parts`. A function's parts must be
+  [found or marked](any-model-parts.md).
+- `gated` computes no means and runs no counterfactual. For any ablation but `zero`, record the arrays with
+  `record_heads` and pass them as `reference=`.
+- `paths` always follows edges, whatever the experiment's parts are.
+- `direct` and `attention` ablate nothing, so their cells say only which experiments they accept.
+- The tables are for a decoder such as GPT-2. Some other families have [no edges](edges.md), and so no `paths`, or
+  [no `direct`](parts.md). A mixture of experts has no [neurons](neurons.md) to gate, and an encoder generates no text.
+  Models of [images and speech](images-and-speech.md) have limits of their own.
+
+## Steering, features and `record`
+
+These three are not in the tables. Each works both for a loaded model and for your own function.
+
+[Steering](steering.md) is an ablation that adds a vector or removes a direction. It works on every part but `pattern`,
+which is not a vector. You can use it in the analyses that ablate, in `effects` and in `gated`, and for a loaded model
+in `generate`. An edge is steered by the vector of its sender.
+
+[Features](neurons.md) are the units of your own dictionary, such as a sparse autoencoder. A dictionary can read one
+`resid`, one `mlp`, one head, or one head's `q`, `k` or `v`. Its features take all four ablations and steering, and
+analyses treat them as they treat other parts. `direct` and `prune` refuse them, and they cannot be gated together with
+edges.
+
+[`record`](reading.md) reads any part but `pattern`, features included, whether or not the experiment gates that part.
+Use `attention` for patterns. To see what an edge carries, record what its sender writes. `record` can also read a run
+under gates, with the experiment's ablation, unless those are gates on edges.
+"""
+
+HOW_IT_IS_TESTED = """\
+## How this page is tested
+
+`tests/test_what_works.py` has a case for every combination in the two tables. It uses a tiny GPT-2, once as a loaded
+model and once as a plain JAX function. Each case must either agree with a plain float64 loop, or raise the error that
+is listed above. Most cases study three units of the part, such as three heads. The usual test run has a selection of
+the cases, which includes every refusal, and `pytest -m slow` has the rest.
+
+That test does not cover other families, steering, features or `record`. The last three have tests of their own in
+`tests/analysis/`, which compare both kinds of model with a float64 loop. Those try chosen combinations, and not all.
+
+`python tests/what_works.py` writes this page, and takes the tables from the test's own list of refusals.
 """
 
 
@@ -139,7 +180,7 @@ def _table_of(supplier):
 def page():
     sections = [f"## {title}\n\n{_table_of(supplier)}" for supplier, title in SUPPLIERS.items()]
     refusals = _table(("refused", "the error says"), [(refusal.what, f'"{refusal.message}"') for refusal in REFUSALS])
-    return "\n".join([OPENING, *sections, f"## What is refused\n\n{refusals}"])
+    return "\n".join([OPENING, *sections, NOTES, f"## What is refused\n\n{refusals}", HOW_IT_IS_TESTED])
 
 
 if __name__ == "__main__":
