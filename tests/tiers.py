@@ -63,7 +63,7 @@ SLOW_CASES = {
     "test_gated_parts_with_shared_keys_or_an_encoder_match_hooks": "t5",
     "test_a_cache_of_gated_keys_equals_a_whole_pass": "t5",
     "test_attention_inside_shard_map": "sweeps",
-    "test_examples_run": "any-model circuits generation models neurons parts pruning scale steering",
+    "test_examples_run": "any-model circuits generation models neurons parts pruning scale steering training-loop",
     "test_each_strength_writes_what_a_loop_does": "dict-False dict-True zero-False zero-True",
     "test_a_loaded_model_under_jit_matches_the_plain_loop": "head-mean-None head-template-0.1@A,2.3@end,1.0",
     "test_references_are_over_the_whole_stream": "restore template",

@@ -109,9 +109,10 @@ NOTES = """\
   `record_heads` and pass them as `reference=`.
 - `paths` always follows edges, whatever the experiment's parts are.
 - `direct` and `attention` ablate nothing, so their cells say only which experiments they accept.
-- The tables are for a decoder such as GPT-2. Some other families have [no edges](edges.md), and so no `paths`, or
-  [no `direct`](parts.md). A mixture of experts has no [neurons](neurons.md) to gate, and an encoder generates no text.
-  Models of [images and speech](images-and-speech.md) have limits of their own.
+- The tables are for a decoder such as GPT-2. Some other families have [no edges](edges.md#which-models-have-edges), and
+  so no `paths`, or [no direct shares](parts.md#edge-cases-and-limits). A mixture of experts has no
+  [neurons](neurons.md) to gate, and an encoder generates no text. Models of
+  [images and speech](images-and-speech.md) have limits of their own.
 
 ## Steering, features and `record`
 
@@ -121,10 +122,10 @@ These three are not in the tables. Each works both for a loaded model and for yo
 which is not a vector. You can use it in the analyses that ablate, in `effects` and in `gated`, and for a loaded model
 in `generate`. An edge is steered by the vector of its sender.
 
-[Features](neurons.md) are the units of your own dictionary, such as a sparse autoencoder. A dictionary can read one
-`resid`, one `mlp`, one head, or one head's `q`, `k` or `v`. Its features take all four ablations and steering, and
-analyses treat them as they treat other parts. `direct` and `prune` refuse them, and they cannot be gated together with
-edges.
+[Features](neurons.md#features-of-your-own-dictionary) are the units of your own dictionary, such as a sparse
+autoencoder. A dictionary can read one `resid`, one `mlp`, one head, or one head's `q`, `k` or `v`. Its features take
+all four ablations and steering, and analyses treat them as they treat other parts. `direct` and `prune` refuse them,
+and they cannot be gated together with edges.
 
 [`record`](reading.md) reads any part but `pattern`, features included, whether or not the experiment gates that part.
 Use `attention` for patterns. To see what an edge carries, record what its sender writes. `record` can also read a run
