@@ -36,6 +36,7 @@ def decode_image(cell: Path | bytes | Cell) -> Image.Image:
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
+    """Return an image as a viewer shows it: turned as its EXIF data says, and in RGB."""
     # A phone's JPEG may have a second frame, which is a preview or a map of depth.
     if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
         raise ValueError(f"has {image.n_frames} frames: save the one that you mean")  # type: ignore[attr-defined]
@@ -73,8 +74,13 @@ def _of_array(cell: Cell) -> Image.Image:
 
 
 def _in_8_bits(array: np.ndarray) -> np.ndarray:
-    is_whole = array.dtype.kind in "ui"
-    white = 1 if not is_whole else 65535 if (array.dtype.kind, array.dtype.itemsize) == ("u", 2) else 255
+    """Rescale pixels from the range of their type to uint8, and refuse those that are outside that range."""
+    if array.dtype.kind in "bf":
+        white = 1
+    elif array.dtype.kind == "u" and array.dtype.itemsize == 2:
+        white = 65535
+    else:
+        white = 255
     low, high = array.min(), array.max()
     if not 0 <= low <= high <= white:
         raise ValueError(

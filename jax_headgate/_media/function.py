@@ -20,18 +20,22 @@ from .study import MediaStudy
 
 
 class Scored(NamedTuple):
-    """What the metric reads of each example. The first two are `(example, right or wrong, alternative, output)`."""
+    """What the metric reads of each example."""
 
     outputs: Array
+    """The ids of the answers' labels or tokens, as `(example, right or wrong, alternative, output)`."""
     real: Array
+    """This has the same shape, and is false on padding."""
     row_index: Array
+    """For each example, the index that a user's metric is given."""
 
     @classmethod
     def of(cls, study: MediaStudy) -> "Scored":
-        sides = [(each.answers, each.wrong_answers)[: 1 + study.answers.has_wrong] for each in study.examples]
+        n_sides = 2 if study.answers.has_wrong else 1
+        sides = [(each.answers, each.wrong_answers)[:n_sides] for each in study.examples]
         n_alternatives = max(1, *(len(side) for each in sides for side in each))
         length = max((len(answer) for each in sides for side in each for answer in side), default=1)
-        outputs = np.full((len(sides), len(sides[0]), n_alternatives, length), -1, np.int32)
+        outputs = np.full((len(sides), n_sides, n_alternatives, length), -1, np.int32)
         for example, side in np.ndindex(outputs.shape[:2]):
             for alternative, answer in enumerate(sides[example][side]):
                 outputs[example, side, alternative, : len(answer)] = answer
@@ -57,17 +61,20 @@ class MediaArguments(NamedTuple):
 
     @property
     def with_examples(self) -> list[int]:
+        """The indices of the arguments that have an axis of examples."""
         return [index for index, argument in enumerate(self) if index > 0 and jax.tree.leaves(argument)]
 
 
 @dataclass(frozen=True)
 class MediaFunction:
+    """Runs a network on `MediaArguments`, with the `marked` parts marked, and returns each example's metric."""
+
     medium: Medium
     metric: Metric | None
     softmax_cancels: bool
     marked: Selection = HEADS_ONLY
 
-    # For the transform, whose trial runs would cost as much as a dozen passes.
+    # The transform reads this, and skips the trial runs that would check it, which cost as much as a dozen passes.
     _keeps_examples_apart = True
 
     def __call__(
@@ -83,16 +90,18 @@ class MediaFunction:
         if self.metric is None:
             return stream.sum((1, 2))  # Nothing measures this, but every layer must lead to a result.
 
+        # `Logits` takes one row for each example and asked position. Output `i` of an answer is read at position `i`.
         n_examples, n_asked, _ = stream.shape
         first = n_asked * jnp.arange(n_examples)
         rows = first[:, None, None, None] + jnp.arange(scored.outputs.shape[-1])[None, None, None]
-        answers = AnswerTokens(jnp.broadcast_to(rows, scored.outputs.shape), *scored[:2], first, scored.row_index)
+        rows = jnp.broadcast_to(rows, scored.outputs.shape)
+        answers = AnswerTokens(rows, scored.outputs, scored.real, first, scored.row_index)
         return self.metric(
             Logits(network.readout, jax.lax.collapse(stream, 0, 2), answers, self.softmax_cancels, baseline)
         )
 
     def _marking(self, selection: Selection | None) -> tuple["MediaFunction", Selection | None]:
-        """For the transform: return this function with marks on the parts that are asked for, and those parts."""
+        """Return this function with marks on the parts that are asked for, and those parts. The transform calls it."""
         if selection is None:
             return self, None
         if selection.edges:

@@ -1,9 +1,9 @@
-"""Images, for vision transformers."""
+"""The medium of images, for vision transformers. An answer is a label, which is read at the class token."""
 
 import base64
 import io
-import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import cast
 
@@ -17,6 +17,7 @@ from .._networks.network import Network
 from .._networks.patches import PatchEmbedding
 from .._parts import Selection
 from .._prompts.columns import Cell
+from .._prompts.labels import class_index
 from .._support.pytrees import PyTree
 from .medium import Answer, Example, Medium, register
 from .preparing_images import ImagePreparation
@@ -26,7 +27,6 @@ _READ = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".t
 _REFUSED = (".heic", ".heif")
 _THUMBNAIL = 224, 224
 _LABELS_SHOWN = 5
-_NUMBER = re.compile(r"[-+]?[0-9]*\.?[0-9]+")
 
 
 @register
@@ -70,7 +70,7 @@ class Images(Medium):
     def choose_metric(self, metric: MetricChoice) -> Metric | None:
         if self._labels:
             return super().choose_metric(metric)
-        if metric == "logprob":  # This is the default of every model.
+        if metric == "logprob":  # This is the default, so the user may have chosen no metric at all.
             return SIMILARITY
         if isinstance(metric, str) and metric != SIMILARITY.name:
             raise ValueError(
@@ -86,10 +86,11 @@ class Images(Medium):
         return {"image": self.picture(first_input)}
 
     def picture(self, pixels: np.ndarray) -> dict[str, object]:
-        """Describe what the patches of a prepared image cover, as a small JPEG, and their rows and columns."""
+        """Return a small JPEG of the area that an image's patches cover, and the numbers of their rows and columns."""
         from PIL import Image
 
-        image = Image.fromarray(np.array(pixels[: self._grid[0] * self._patch[0], : self._grid[1] * self._patch[1]]))
+        height, width = self._grid[0] * self._patch[0], self._grid[1] * self._patch[1]
+        image = Image.fromarray(np.array(pixels[:height, :width]))
         image.thumbnail(_THUMBNAIL)
         image.save(file := io.BytesIO(), "JPEG", quality=70)
         return {"jpeg": base64.b64encode(file.getvalue()).decode(), "grid": list(self._grid)}
@@ -97,7 +98,7 @@ class Images(Medium):
 
 def _find_label(cell: Cell, labels: Sequence[str]) -> int:
     """Find a label by its name, or by one of its names such as `tabby` in `tabby, tabby cat`, or else by its number."""
-    if isinstance(cell, bool) or not isinstance(cell, str | int | float):
+    if isinstance(cell, bool) or not isinstance(cell, str | int | float | Decimal):
         raise ValueError(f"an answer must be a label's name or number, not {type(cell).__name__}")
     text = str(cell).strip()
     readings = (
@@ -112,15 +113,14 @@ def _find_label(cell: Cell, labels: Sequence[str]) -> int:
         if found:
             listed = " and ".join(f"{index} ({labels[index]})" for index in found[:_LABELS_SHOWN])
             raise ValueError(f"{text!r} names the labels {listed}: give its number")
-    # Where labels are named by numbers, a number that is not one of them is a mistake, not an index.
-    are_numbers = any(_NUMBER.fullmatch(name.strip()) for label in labels for name in label.split(","))
-    if re.fullmatch(r"[0-9]+(\.0)?", text) and float(text) < len(labels) and not are_numbers:
-        return int(float(text))
+    names = [name for label in labels for name in label.split(",")]
+    if (number := class_index(text, len(labels), names)) is not None:
+        return number
     alike = [label for label in labels if _plain(text) in _plain(label).replace(",", "").split()]
     shown = ", ".join(map(repr, (alike or labels)[:_LABELS_SHOWN]))
     raise ValueError(f"{text!r} is not one of the model's {len(labels):,} labels, which include {shown}")
 
 
 def _plain(name: str) -> str:
-    """A folder's name often has underscores for spaces."""
+    """Return a name without its case, and with spaces for the underscores that a folder's name often has."""
     return name.replace("_", " ").strip().casefold()

@@ -65,13 +65,15 @@ class Medium:
     def __hash__(self) -> int:
         return hash(self.model)
 
-    # The next three raise a ValueError with the cause, which then refuses the row. That of an input follows its name.
+    # The three `read_` methods refuse a row by raising a ValueError. The message of `read_input` has no subject, as in
+    # "is empty", since `decode` puts the input's name before it.
 
     def read_input(self, cell: Path | bytes | Cell) -> np.ndarray:
         """Decode a file, its bytes or an array, and prepare it. Every result must have the same shape and type."""
         raise NotImplementedError
 
     def read_answer(self, cell: Cell) -> Answer:
+        """Turn one answer, as the user wrote it, into the ids of the model's outputs."""
         raise NotImplementedError
 
     def read_context(self, cells: Mapping[str, Cell], answers: Sequence[Answer], wrong: Sequence[Answer]) -> object:
@@ -79,7 +81,7 @@ class Medium:
         return None
 
     def stack_contexts(self, examples: Sequence[Example]) -> PyTree:
-        """Turn the examples' contexts into arrays with a first axis of examples, for the next two methods."""
+        """Turn the examples' contexts into arrays with a first axis of examples, for `mask` and `last_stream`."""
         return ()
 
     def mask(self, contexts: PyTree) -> PyTree:
@@ -120,6 +122,7 @@ class Medium:
         return choose_metric(metric, self.model.outline.readout.weight.shape[0])
 
     def spell_answer(self, answer: Answer) -> str:
+        """Return the text by which a result shows an answer."""
         raise NotImplementedError
 
     def token_labels(self, example: Example) -> list[str] | None:

@@ -21,7 +21,10 @@ _MOST_TOKENS = 2048
 
 
 def array_batches(source: MediaSource, examples: Sequence[int], memory: int) -> Iterator[tuple[list[int], Padded]]:
-    """Yield some examples and their batch, which repeats of them fill to one size. The model must have no decoder."""
+    """Yield the examples a few at a time, each time with their batch. The model must have no decoder.
+
+    The last batch repeats its examples until it is as large as the others, so that all share one compiled program.
+    """
     study, embedding, block = source.study, array_embedding(source.network), source.network.blocks[0]
     assert embedding is not None and source.network.encoder is None
     n_tokens = len(source.positions)

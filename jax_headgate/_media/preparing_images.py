@@ -31,11 +31,14 @@ _DEFAULTS = {
 _CLASS_OF_FAMILY = {"vit": "ViT", "dinov2": "Bit"}
 # These only name the class, or say how arrays are passed in and out. Every image is converted to RGB in any case.
 _HARMLESS = re.compile(r"^_|_(type|class)$|data_format$|^(device|return_tensors|disable_grouping|do_convert_rgb)$")
+# A long thin image would grow beyond this if its shorter side were stretched.
 _MOST_PIXELS = 2**26
 
 
 @dataclass(frozen=True)
 class ImagePreparation:
+    """The steps that turn an image into a model's input. `resize` and `crop` are `None` if they are switched off."""
+
     resize: tuple[int, int] | int | None
     """The height and width, or the length of the shorter side."""
     resample: int
@@ -60,7 +63,7 @@ class ImagePreparation:
         for name in ("do_resize", "do_center_crop", "do_rescale", "do_normalize", "default_to_square"):
             if not isinstance(settings[name], bool):
                 raise _not_implemented(name, settings[name])
-        if settings["resample"] not in range(6):
+        if settings["resample"] not in range(6):  # Pillow numbers its filters from 0 to 5.
             raise _not_implemented("resample", settings["resample"])
 
         resize = _size(settings, "size", settings["default_to_square"]) if settings["do_resize"] else None
@@ -130,7 +133,7 @@ def _size(settings: Mapping[str, Setting], name: str, is_square: bool) -> tuple[
 
 
 def _numbers(settings: Mapping[str, Setting], name: str, count: int) -> tuple[float, ...]:
-    """Read `count` numbers, for all of which one may stand."""
+    """Read a list of `count` numbers, or one number that stands for them all."""
     value = settings[name]
     numbers = value if isinstance(value, list) else [value] * count
     if len(numbers) != count or not all(isinstance(number, int | float) for number in numbers):

@@ -1,18 +1,19 @@
 """Find the rows of a set of images or sounds: in a table, in a folder, or in records that are given in Python."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .._prompts.cells import is_empty
-from .._prompts.columns import ANSWERS, SPELLINGS, Cell, Wanted, key, lookup, mapping, plain
+from .._prompts.columns import ANSWERS, SPELLINGS, Cell, MissingColumn, Wanted, key, lookup, mapping, plain, shown_names
 from .._prompts.files import read_file
 from .._prompts.labels import spelled_out
 from .._prompts.limits import check_row_count
 from .._prompts.read import list_items
 from .._prompts.request import ReadOptions
 from .._prompts.rows import Problems, Records
+from .._prompts.unused import refuse_unused
 from .medium import Medium
 
 COUNTERFACTUAL = "counterfactual"
@@ -50,6 +51,25 @@ def find_rows(source: object, medium: Medium, reading: ReadOptions) -> tuple[lis
         raise ValueError(f"{source}: {error}") from None
 
 
+def check_mapping_applies(sources: Sequence[object], medium: Medium, reading: ReadOptions) -> None:
+    """Refuse a `columns=` that names columns, if each of the `sources` is a folder or one file, and so has none."""
+
+    def is_files(source: object) -> bool:
+        if not isinstance(source, str | os.PathLike):
+            return False
+        path = Path(source).expanduser()
+        return path.is_dir() or path.suffix.lower() in medium.suffixes
+
+    if not all(map(is_files, sources)):
+        return
+    for name, column in _checked_columns(reading.columns, medium).items():
+        if column and key(column) != key(name):
+            raise ValueError(
+                f"`columns=` maps {name} to {column!r}, but {sources[0]} is no table, and so has no columns: list the "
+                "files in a table, or leave `columns=` out"
+            )
+
+
 def with_labels(rows: Sequence[MediaRow], labels: Mapping[str, str]) -> tuple[list[MediaRow], Problems]:
     """Spell out the rows' answers. Return those that can be, and the problems of the others."""
     if not any("answer" in row.cells for row in rows):
@@ -66,10 +86,14 @@ def with_labels(rows: Sequence[MediaRow], labels: Mapping[str, str]) -> tuple[li
     return spelled, problems
 
 
+def _our_names(medium: Medium) -> tuple[str, ...]:
+    return medium.name, *_SHARED_COLUMNS, *medium.other_columns
+
+
 def _checked_columns(columns: Mapping[str, str | int] | None, medium: Medium) -> dict[str, str]:
     if not isinstance(columns, Mapping | None):
         raise ValueError(f"columns must be a dict such as {{{medium.name!r}: 'path'}}, not {columns!r}")
-    ours = {key(name): name for name in (medium.name, *_SHARED_COLUMNS, *medium.other_columns)}
+    ours = {key(name): name for name in _our_names(medium)}
     checked = {}
     for name, column in (columns or {}).items():
         if key(name) not in ours:
@@ -79,6 +103,7 @@ def _checked_columns(columns: Mapping[str, str | int] | None, medium: Medium) ->
 
 
 def _items(source: Cell, medium: Medium) -> Sequence[Cell]:
+    """List the rows that were given in Python, as a list, a pandas frame or a dict of columns."""
     if hasattr(source, "ndim") and not hasattr(source, "columns"):
         # The rows of one image would pass for a batch of thin ones.
         raise ValueError("one array may be one example or several: give a list, as [array] or as list(arrays)")
@@ -114,18 +139,15 @@ def _read_table(
     column = columns.get(medium.name) or medium.name
     try:
         return read_file(path, Wanted({**columns, "prompt": column}), encoding)
-    except ValueError as error:
-        _, lacks_column, names = str(error).partition(f"maps prompt to {column!r}, but there is no such column among ")
-        if not lacks_column:
-            raise
-    if path.suffix.lower() == ".txt" and not columns:
-        return read_file(path, Wanted({}), encoding)  # Each line is a path.
-    raise _no_such_column(medium.name, column, names)
+    except MissingColumn as error:
+        if path.suffix.lower() != ".txt" or columns:
+            raise _no_such_column(medium.name, column, error.names) from None
+    return read_file(path, Wanted({}), encoding)  # Each line is a path.
 
 
-def _no_such_column(name: str, column: str, names: str) -> ValueError:
+def _no_such_column(name: str, column: str, names: Iterable[object]) -> ValueError:
     return ValueError(
-        f"there is no {column!r} column among {names}: name it in a header, or map yours with "
+        f"there is no {column!r} column among {shown_names(names)}: name it in a header, or map yours with "
         + mapping(**{name: "NAME"})
     )
 
@@ -133,31 +155,64 @@ def _no_such_column(name: str, column: str, names: str) -> ValueError:
 def _rows(
     items: Records, columns: Mapping[str, str], medium: Medium, folder: Path, has_labels: bool = False
 ) -> list[MediaRow]:
+    """Make a row of each numbered item, which is either a record or a bare input."""
     check_row_count(len(items))
     records: Records = []
-    for index, (position, item) in enumerate(items):
-        # As with prompts, an empty record does not count in the numbering.
-        if not isinstance(item, Mapping) or not all(map(is_empty, item.values())):
-            number = position - (index - len(records))
-            records.append((number, item if isinstance(item, Mapping) else {medium.name: item}))
+    n_empty = 0  # As with prompts, an empty record does not count in the numbering.
+    for position, item in items:
+        if not isinstance(item, Mapping):
+            records.append((position - n_empty, {medium.name: item}))
+        elif all(map(is_empty, item.values())):
+            n_empty += 1
+        else:
+            records.append((position - n_empty, item))
     if not records:
         raise ValueError(f"there is no {medium.name} in it: files that end in {', '.join(medium.suffixes)} are read")
 
     names = list(dict.fromkeys(str(name) for _, record in records for name in record))
-    known = set(map(key, names))
-    paths = {}
-    for name in (medium.name, *_SHARED_COLUMNS, *medium.other_columns):
-        spellings = (columns[name],) if name in columns else SPELLINGS.get(name, (name,))[:2]
-        if name == "answer" and name not in columns and has_labels:
-            spellings = (*spellings, "label")
-        found = [each for each in spellings if each and not known.isdisjoint(map(key, (each, each.partition(".")[0])))]
-        if found:
-            paths[name] = found[0]
-        elif name == medium.name or columns.get(name):
-            raise _no_such_column(name, spellings[0], ", ".join(repr(each[:40]) for each in names[:12]))
-
+    paths = _find_columns(names, columns, medium, has_labels)
+    if "answer" in paths and medium.model.outline.task == "classifier":
+        _refuse_unused_wrong_answers(records, names, paths, columns)
     rows = []
     for number, record in records:
         cells = {name: lookup(record, path) for name, path in paths.items()}
         rows.append(MediaRow(number, {name: cell for name, cell in cells.items() if not is_empty(cell)}, folder))
     return rows
+
+
+def _find_columns(names: Sequence[str], columns: Mapping[str, str], medium: Medium, has_labels: bool) -> dict[str, str]:
+    """Map each of our names to the path of its column, if the records' column `names` include one."""
+    keys = set(map(key, names))
+
+    def is_there(path: str) -> bool:
+        outermost, _, _ = path.partition(".")
+        return bool(path) and (key(path) in keys or key(outermost) in keys)
+
+    paths = {}
+    for name in _our_names(medium):
+        if name in columns:
+            candidates = [columns[name]]
+        else:
+            # These are the singular and the plural. The other spellings come from files of text.
+            candidates = list(SPELLINGS.get(name, (name,))[:2])
+            if name == "answer" and has_labels:
+                candidates.append("label")
+        if found := list(filter(is_there, candidates)):
+            paths[name] = found[0]
+        elif name == medium.name or columns.get(name):
+            raise _no_such_column(name, candidates[0], names)
+    return paths
+
+
+def _refuse_unused_wrong_answers(
+    records: Records, names: Sequence[str], paths: Mapping[str, str], columns: Mapping[str, str]
+) -> None:
+    """Refuse an unused column such as `wrong_label`, since to ignore it would silently change the metric."""
+
+    def filled_texts(path: str) -> list[str]:
+        cells = (plain(lookup(record, path)) for _, record in records)
+        return [str(cell) for cell in cells if not is_empty(cell)]
+
+    # `refuse_unused` passes over each of our names that the user has mapped.
+    settled = {name: "" for name in SPELLINGS if name != "wrong_answer"}
+    refuse_unused(names, paths, paths.values(), Wanted({**settled, **columns}), filled_texts)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._ablations import Add
 from .._chains.stages import Chain, ChainRequest
 from .._networks.network import Network
-from .._prompts.rows import describe_rows
+from .._prompts.skipped import warnings_of_skipped
+from .._prompts.warnings import warnings_of_baseline
 from .._support.digest import short_digest
 from .._support.pytrees import node, static
 from .._transform import trace
@@ -106,16 +106,10 @@ class MediaSource(FunctionSource):
         return task | study.medium.task(example, study.inputs[0])
 
     def warnings(self, baseline: np.ndarray) -> list[str]:
-        study, warnings = self.study, self.study.medium.warnings(self.study.examples)
-        if study.skipped:
-            count = len({number for number, _ in study.skipped})
-            warnings.append(f"{count:,} of {study.n_given_rows:,} rows were left out: {describe_rows(study.skipped)}")
-        # A vector is often added to bring about what the model does not do by itself.
-        should_do_task = not isinstance(self.method.ablation, Add)
-        if should_do_task and study.metric is not None and np.isfinite(baseline).all():
-            failure = study.metric.failure(baseline.astype(np.float64), study.answers)
-            if failure is not None:
-                warnings.append(f"the model may not do this task: {failure}, so head effects may explain nothing")
+        study = self.study
+        warnings = study.medium.warnings(study.examples)
+        warnings += warnings_of_skipped(study.skipped, study.n_given_rows)
+        warnings += warnings_of_baseline(baseline, study.metric, study.answers, self.method.ablation)
         if study.model.has_rounded(self.network):
             warnings.append(
                 "the checkpoint's float32 weights did not fit in memory, so these are the effects in a copy that was "
@@ -125,6 +119,7 @@ class MediaSource(FunctionSource):
 
 
 def _traced(network: Network, study: MediaStudy, reference: Any) -> FunctionSource:
+    """Trace the network and the metric on a study's examples. `reference` has arrays in place of means, or is None."""
     medium, metric = study.medium, study.metric
     arguments = MediaArguments.of(network, study)
     labels = [medium.token_labels(example) for example in study.examples]

@@ -26,6 +26,7 @@ def by_side(by_token: jax.Array, answers: AnswerTokens) -> jax.Array:
     """
     by_answer = jnp.where(answers.real, by_token, 0).sum(-1)
     is_an_answer = answers.real[..., 0]
+    # Padding gets a finite value, since a side that had only -inf would have a gradient of NaN.
     return jax.nn.logsumexp(jnp.where(is_an_answer, by_answer, -1e30), axis=-1)
 
 

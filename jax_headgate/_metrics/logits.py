@@ -81,6 +81,8 @@ class Logits:
 
 
 def _log_probabilities(readout: Readout, stream: jax.Array, answers: AnswerTokens) -> _TokenScores:
+    """Score the answers' tokens. A long stream is scanned in blocks, each of which fills in its own rows' tokens."""
+
     def score(some_rows: jax.Array, rows: Array) -> _TokenScores:
         logits = readout(some_rows)
         log_probabilities = logits[rows, answers.outputs] - jax.nn.logsumexp(logits, axis=-1)[rows]

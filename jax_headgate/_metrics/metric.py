@@ -1,6 +1,6 @@
 """`Metric`: what is measured on each prompt. This file also holds the table of them all."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -8,6 +8,9 @@ import numpy as np
 
 from .._version import FORMAT_VERSION
 from .logits import Logits
+
+_Alternatives = tuple[tuple[int, ...], ...]
+"""The answers on one side of a row, each as the ids of its tokens."""
 
 
 class Answers(NamedTuple):
@@ -22,6 +25,18 @@ class Answers(NamedTuple):
     """The mean number of tokens in a row's first right answer."""
     are_labels: bool
     """Whether they are a classifier's labels."""
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[_Alternatives, _Alternatives]], are_labels: bool) -> "Answers":
+        """Summarise some rows, each of which is given as its right answers and its wrong answers."""
+        _, wrong_of_first_row = rows[0]
+        return cls(
+            has_wrong=bool(wrong_of_first_row),
+            single_tokens=all(wrong and set(map(len, right + wrong)) == {1} for right, wrong in rows),
+            one_each=all(len(right) == len(wrong) == 1 for right, wrong in rows),
+            mean_length=float(np.mean([len(right[0]) if right else 0 for right, _ in rows])),
+            are_labels=are_labels,
+        )
 
 
 class Quantity(NamedTuple):

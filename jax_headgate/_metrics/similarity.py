@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-from .._version import FORMAT_VERSION
 from .logits import Logits
 from .metric import Metric, Quantity, register
 
@@ -15,7 +14,7 @@ class Similarity(Metric):
     )
     higher_is_better = True
     is_flat_at_baseline = True
-    format_version = FORMAT_VERSION
+    format_version = 3
     needs_baseline = True
 
     def __call__(self, logits: Logits) -> jax.Array:

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from .._checkpoints.chat import THINKING, ChatTemplate, Turn
 from .conversation import Conversation, has_thought, opens_thought
-from .rows import Problems, Row, Text, refuse_rows
+from .rows import UNCLEAR_TURN, Problems, Row, Text, refuse_rows
 from .spacing import indentation, join
 
 
@@ -53,7 +53,10 @@ class _Chat:
     ) -> None:
         self._template, self._row, self._turns, self._begun, self._verbatim = template, row, turns, begun, verbatim
         self._conversation = Conversation(template, turns)
-        self._lead = self._held_back = ""
+        self._lead = ""
+        """What the template writes before each answer, and the prompt therefore ends with."""
+        self._held_back = ""
+        """An empty thought that would have been the lead, but is scored with the answer since thinking is on."""
         self._skips_thought = False
         if row.answers and begun is None:
             self._end_before_answers()
@@ -98,10 +101,7 @@ class _Chat:
         row, turns = self._row, self._row.counterfactual_messages
         if not turns:
             if self._begun is not None:
-                raise ValueError(
-                    "the counterfactual could replace the user's turn or the assistant's begun one: give it as a "
-                    "list of turns"
-                )
+                raise ValueError(UNCLEAR_TURN)
             # A counterfactual that is plain text replaces the text of the last turn.
             last_turn = self._turns[-1]._replace(content=_users_turn(row.counterfactual).content)
             turns = (*self._turns[:-1], last_turn)
@@ -169,7 +169,7 @@ class _Chat:
         return text.removeprefix(text.rstrip(" ")) if self._verbatim else indentation(text)
 
     def _trimmed(self, answer: str) -> str:
-        """The template settles the space before an answer, so the answer's own are dropped."""
+        """Drop the spaces around an answer, since the template settles what goes before it."""
         return answer if self._verbatim else answer.strip(" ")
 
 

@@ -271,18 +271,28 @@ def missing_prompt(names: Iterable[object], columns: Mapping[str, str]) -> Value
     if columns.get("prompt"):
         return missing_column("`columns=` maps prompt to", columns["prompt"], names)
     return ValueError(
-        f"there is no 'prompt' column among {_shown(names)}: name the columns in a header, or map yours with "
+        f"there is no 'prompt' column among {shown_names(names)}: name the columns in a header, or map yours with "
         f"{mapping(prompt='NAME', answer='NAME')}, by number from 1 if there is no header; for whole sentences, "
         f"use {mapping(prompt='', answer='NAME', wrong_answer='NAME')}"
     )
 
 
-def missing_column(asking: str, path: str, names: Iterable[object]) -> ValueError:
+class MissingColumn(ValueError):
+    """The user named a column that the file lacks. `names` are the columns that it does have."""
+
+    names: list[object]
+
+
+def missing_column(asking: str, path: str, names: Iterable[object]) -> MissingColumn:
     """Make the error for a column that the user named and the file lacks. `asking` says which argument named it."""
-    return ValueError(f"{asking} {path!r}, but there is no such column among {_shown(names)}")
+    names = list(names)
+    error = MissingColumn(f"{asking} {path!r}, but there is no such column among {shown_names(names)}")
+    error.names = names
+    return error
 
 
-def _shown(names: Iterable[object]) -> str:
+def shown_names(names: Iterable[object]) -> str:
+    """List the first of a file's column names, for an error message."""
     shown = [repr(str(name)[:40]) for name in names if name != ""]
     if not shown:
         return "none"

@@ -6,11 +6,7 @@ from dataclasses import replace
 from .choices import FIRST_INDEX
 from .columns import ANSWERS, Wanted
 from .read import Prompts, read_rows
-from .rows import Row, refuse_rows
-
-_UNCLEAR_TURN = (
-    "the counterfactual could replace the user's turn or the assistant's begun one: give it as a list of turns"
-)
+from .rows import UNCLEAR_TURN, Row, counterfactual_as_prompt, refuse_rows
 
 
 def read_contrasts(source: Prompts, wanted: Wanted, encoding: str | None) -> list[Row]:
@@ -28,25 +24,14 @@ def both_sides(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     if all(row.counterfactual is None for row in rows):
         raise ValueError("the prompts have no counterfactual column, whose difference from them is the vector")
     problems = [(row.number, "no counterfactual") for row in rows if row.counterfactual is None]
-    refuse_rows(problems + [(row.number, _UNCLEAR_TURN) for row in rows if _is_unclear(row)])
-    return list(map(_prompt_only, rows)), [_prompt_only(_exchanged(row)) for row in rows]
+    refuse_rows(problems + [(row.number, UNCLEAR_TURN) for row in rows if _is_unclear(row)])
+    return list(map(_prompt_only, rows)), [_prompt_only(counterfactual_as_prompt(row)) for row in rows]
 
 
 def _is_unclear(row: Row) -> bool:
+    """Whether the row is a chat, and its counterfactual does not say which turn it replaces."""
     is_text = isinstance(row.counterfactual, str) and row.begun is None
     return bool(row.messages) and not row.counterfactual_messages and not is_text
-
-
-def _exchanged(row: Row) -> Row:
-    assert row.counterfactual is not None
-    turns = row.counterfactual_messages
-    if row.messages and not turns:
-        # A counterfactual that is plain text replaces the text of the last turn.
-        turns = (*row.messages[:-1], row.messages[-1]._replace(content=str(row.counterfactual)))
-    begun = None if row.begun is None else row.counterfactual_begun or row.begun
-    return replace(
-        row, prompt=row.counterfactual, pair=row.counterfactual_pair or row.pair, messages=turns, begun=begun
-    )
 
 
 def _prompt_only(row: Row) -> Row:

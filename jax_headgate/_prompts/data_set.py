@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +13,15 @@ from .._networks.description import ModelDescription
 from .._parts import HEADS_ONLY
 from .drawing import Drawing, drawn_study, place_among, record_of
 from .partners import Partners, paired
-from .preparation import make_study, sample_of, skipped_setting
+from .preparation import make_study, sample_of
 from .request import Request
 from .rows import BadRows, Row, refuse_rows
 from .shots import Shots, positions_after_shots
+from .skipped import skipped_setting
 from .study import Study
 
 Judge = Callable[[Study], np.ndarray]
-"""It returns the metric of each of a study's examples, with nothing changed."""
+"""A function that returns the metric of each of a study's examples, with nothing changed."""
 
 
 class _Prepared(NamedTuple):
@@ -39,7 +39,7 @@ def study_of_data_set(model: ModelDescription, request: Request, judge: Judge, l
     Args:
         model: the model, whose weights only `judge` needs.
         request: the question and all the rows.
-        judge: it runs the model, and is called only to keep the correct rows.
+        judge: a function that runs the model. It is called only to keep the correct rows.
         last_to_fit: if the rows of a test set follow the others, the number of the last row before them. The two sets
             take the steps apart, so that neither holds a row of the other as a shot or a partner.
 
@@ -62,11 +62,6 @@ def study_of_data_set(model: ModelDescription, request: Request, judge: Judge, l
 def _checked(model: ModelDescription, request: Request) -> Request:
     """Refuse steps that this model or these rows cannot take."""
     steps, rows = request.reading.steps, request.rows
-    # Rows from Python may have been shuffled or joined, and the steps tell them apart by their numbers.
-    if any(one.number >= other.number for one, other in pairwise(rows)):
-        rows = [replace(row, number=number) for number, row in enumerate(rows, 1)]
-        request = replace(request, rows=rows)
-
     if needing_answers := [name for name in steps.names if name != "sample"]:
         if not any(row.answers for row in rows):
             raise ValueError(f"the prompts have no answer column, which `{needing_answers[0]}=` needs")
@@ -109,7 +104,8 @@ def _plain(request: Request, rows: Sequence[Row], metric: str | None) -> Request
 def _drawing(model: ModelDescription, request: Request, rows: Sequence[Row], judge: Judge) -> Drawing[_Prepared]:
     steps, question = request.reading.steps, request.question
     by_number = {row.number: row for row in rows}
-    shots, partners = Shots(rows, steps, question.verbatim), None
+    shots = Shots(rows, steps, question.verbatim)
+    partners = None
     if steps.pair:
         by_template = question.ablation.by_template
         partners = Partners(rows, steps, shots, partial(sample_of, model, question), by_template)
@@ -131,10 +127,12 @@ def _drawing(model: ModelDescription, request: Request, rows: Sequence[Row], jud
 
 
 def _tokenised(model: ModelDescription, request: Request, chosen: Sequence[_Prepared]) -> Study:
+    """Make a study of the chosen rows. A bad row raises `BadRows`, so that another can be drawn in its place."""
     rows = tuple(one.row for one in chosen)
     strict = replace(request, rows=rows, skipped=[], reading=replace(request.reading, skip_bad_rows=False))
     if not request.reading.steps.shots or not any(row.positions for row in rows):
         return make_study(model, strict)
+    # Named positions are found in the rows without their shots, and then moved.
     study = make_study(model, strict.without_positions())
     bare = make_study(model, _plain(request, [one.as_given for one in chosen], None))
     return replace(study, rows=rows, names=positions_after_shots(bare, study))

@@ -5,19 +5,22 @@ from functools import cache
 
 from .._support.digest import short_digest
 from .rows import Row, Text
-from .samples import Input, Sample
 from .study import Study
 
 
 def digests_of_examples(study: Study) -> dict[str, list[str]]:
-    """Return each example's digests, by their kind."""
+    """Return each example's digests, by their kind.
+
+    `input` covers the tokens that the model reads. `scored` covers the prompt and the answers as they were written,
+    and `tokens` the same once tokenised. `whole` adds to `scored` the cells that only an ablation uses.
+    """
     metric = study.metric
     # With no metric, generated text is still searched for the answers.
     reads_answers = metric is None or metric.reads_answers
     reads_wrong_answers = metric is None or metric.reads_wrong_answers
     found: dict[str, list[str]] = {"whole": [], "scored": [], "tokens": [], "input": []}
     for row, sample, index in zip(study.rows, study.samples, study.row_indices.tolist()):
-        prompt = _own_prompt(study, sample)
+        prompt = study.own_prompt(sample)
         known = () if metric is None else metric.data_of_row(index, study.n_given_rows)
         answers = sorted(map(repr, row.answers)) if reads_answers or not row.prompt else []
         wrong_answers = sorted(map(repr, row.wrong_answers)) if reads_wrong_answers else []
@@ -43,7 +46,7 @@ def digests_of_positions(study: Study) -> dict[str, object]:
         except ValueError:
             return str(token)  # Prompts that are token ids need no tokenizer, and the checkpoint may have none.
 
-    prompts = [_own_prompt(study, sample).tokens for sample in study.samples]
+    prompts = [study.own_prompt(sample).tokens for sample in study.samples]
     columns = [Counter[str]() for _ in range(study.longest)]
     for tokens in prompts:
         # Among prompts of mixed lengths, a short one's start token must not make the others' tokens there unknown.
@@ -57,11 +60,6 @@ def digests_of_positions(study: Study) -> dict[str, object]:
         marked = [(text_of(tokens[at]), tokens[:at].count(tokens[at])) for tokens, at in zip(prompts, indices)]
         named[name] = short_digest(sorted(marked))
     return {"tokens": [short_digest(sorted(column.items())) for column in columns], "named": named}
-
-
-def _own_prompt(study: Study, sample: Sample) -> Input:
-    """Return the tokens of a row's prompt, which change places with its counterfactual's when restoring."""
-    return (sample.counterfactual or sample.prompt) if study.restore else sample.prompt
 
 
 def _as_written(row: Row) -> object:

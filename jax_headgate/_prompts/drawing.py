@@ -31,8 +31,8 @@ class Drawing(Generic[Item]):
         numbers: the number of each row.
         steps: the steps to take.
         skips: whether a bad row is left out. Otherwise it is refused.
-        prepare: from a row's number, it makes what is studied, or returns `None` for a row that has no partner.
-        judge: it returns the unchanged model's accuracy on each of some prepared rows.
+        prepare: a function from a row's number to what is studied, or to `None` if the row has no partner.
+        judge: a function that returns the unchanged model's accuracy on each of some prepared rows.
 
     Either function may raise `BadRows`.
     """
@@ -98,6 +98,7 @@ class Drawing(Generic[Item]):
         return prepared
 
     def _correct(self, rows: dict[int, Item]) -> dict[int, Item]:
+        """Return the rows that the model gets right. If some prove bad, the others are judged again without them."""
         while rows:
             try:
                 accuracy = self._judge(list(rows.values()))
@@ -117,6 +118,7 @@ class Drawing(Generic[Item]):
         return {}
 
     def _refuse(self) -> None:
+        """Say why no row was kept."""
         counts = self.counts
         if counts["judged"] and not counts["correct"]:
             raise ValueError(

@@ -84,8 +84,10 @@ def _is_table(text: str, wanted: Wanted) -> bool:
     top = [line for line in split_roughly(text) if any(line)]
     if wanted.is_reference:
         # The columns are those of the main prompts, and say nothing of this file unless its first line has them.
-        if top and wanted.header_score(top[0]) and (len(top[0]) == 1 or "\t" in text.lstrip().partition("\n")[0]):
-            return True
+        if top and wanted.header_score(top[0]):
+            first_line, _, _ = text.lstrip().partition("\n")
+            if len(top[0]) == 1 or "\t" in first_line:
+                return True
         if wanted.numbers and all("\t" in line for line in text.splitlines() if line.strip()):
             return True
     elif wanted.pattern or wanted.columns not in ({}, {"prompt": "prompt"}):

@@ -42,7 +42,8 @@ def written_ids(cell: Cell) -> list[Cell] | None:
     """
     if not isinstance(cell, str) or len(cell) > 10 * MAX_LENGTH:
         return None
-    text = _CALL.sub(lambda call: call[1].rstrip(", "), cell).strip()
+    # NumPy may break the line between a long list and its `dtype=`.
+    text = _CALL.sub(lambda call: call[1].rstrip().removesuffix(","), cell).strip()
     # pandas writes 7 as 7.0 in a column that has ever had a missing value.
     text = re.sub(r"(?<=\d)\.0\b", "", text).replace("(", "[").replace(")", "]")
     if not re.fullmatch(r"[-0-9\s,\[\]]+", text):

@@ -1,7 +1,8 @@
 """Spell out a column of labels, so that a 0 or a `true` in the file becomes the word that the model should say."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
@@ -10,7 +11,7 @@ Labels = Mapping[Any, str]
 
 
 def checked_labels(labels: Labels | None) -> dict[str, str]:
-    """Check a user's argument, and respell its keys as cells will be."""
+    """Check a user's `labels=`, and give its keys the spelling with which cells are looked up."""
     if labels is None:
         return {}
     if not isinstance(labels, Mapping) or not labels:
@@ -32,11 +33,27 @@ def spelled_out(cell: object, labels: Mapping[str, str]) -> object:
     """
     if isinstance(cell, list):
         return [spelled_out(item, labels) for item in cell]
-    if not isinstance(cell, str | Real):
+    # A JSON file's 1.0 arrives as a Decimal, which Python does not count as a Real.
+    if not isinstance(cell, str | Real | Decimal):
         return cell  # `Cells` says what is wrong with it.
     if _spelling(cell) not in labels:
         raise ValueError(f"is {str(cell)[:40]!r}, but `labels=` spells out only {', '.join(list(labels)[:20])}")
     return labels[_spelling(cell)]
+
+
+def class_index(text: str, n_classes: int, names: Iterable[str]) -> int | None:
+    """Read an answer as the index of a classifier's label. Return `None` if it cannot be one.
+
+    If any of the labels' `names` is a number, then a number that names no label is a mistake, and not an index.
+
+    >>> class_index("1", 2, ["bad", "good"]), class_index("1", 2, ["1.0", "2.0"])
+    (1, None)
+    """
+    if not re.fullmatch(r"[0-9]+(\.0)?", text) or float(text) >= n_classes:
+        return None
+    if any(re.fullmatch(r"[-+]?[0-9]*\.?[0-9]+", name.strip()) for name in names):
+        return None
+    return int(float(text))
 
 
 def _spelling(label: object) -> str:

@@ -28,7 +28,7 @@ class Partners:
     Args:
         rows: the data set.
         steps: the steps, for their seed.
-        shots: what writes a row's shots.
+        shots: the object that writes a row's shots.
         tokenise: `tokenise(row, answers)` gives a row as the model will read it, or raises `BadRows`.
         by_template: whether a partner must be of the row's template.
     """

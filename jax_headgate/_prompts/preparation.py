@@ -17,6 +17,7 @@ from .positions import NamedPositions
 from .request import Question, Request
 from .rows import BadRows, Problems, Row, refuse_rows
 from .samples import RowTokenizer, Sample
+from .skipped import skipped_setting
 from .study import Study
 
 # A mean pattern is held whole, and the attention of longer prompts may be computed in tiles.
@@ -28,7 +29,7 @@ def make_study(model: ModelDescription, request: Request) -> Study:
     selection = model.outline.counted(request.question.selection)
     request = replace(request, question=replace(request.question, selection=selection))
     model.outline.layout_of_gates(selection)  # This refuses parts that the model does not have.
-    request.question.ablation.check_layout(model.outline.layout_of_parts(request.question.selection))
+    request.question.ablation.check_layout(model.outline.layout_of_parts(selection))
     metric = choose_metric(request.question.metric, model.outline.readout.weight.shape[0])
     while True:
         try:
@@ -115,6 +116,7 @@ def _as_the_model_reads(
 
 
 def _ignores_template(model: ModelDescription, row: Row, sample: Sample) -> bool:
+    """Whether the model has a chat template, and this prompt is plain text that does not follow it."""
     if row.said is not None or not isinstance(row.prompt, str) or model.chat_template is None:
         return False
     # A prompt with special tokens after its first has been written out in the template's form.
@@ -145,15 +147,10 @@ def _settings(model: ModelDescription, request: Request, metric: Metric | None, 
     return settings | skipped_setting(request.skipped)
 
 
-def skipped_setting(skipped: Problems) -> dict[str, object]:
-    """Return the setting that lists the bad rows that were left out, if there are any."""
-    listed = [{"row": number, "cause": cause} for number, cause in sorted(set(skipped))]
-    return {"skipped_rows": listed} if listed else {}
-
-
 def _check_samples(study: Study) -> None:
     """Refuse the rows whose faults show only once they are tokenised."""
-    problems, template_lengths = [], dict[str | None, int]()
+    problems: Problems = []
+    template_lengths: dict[str | None, int] = {}
     for number, sample in zip(study.row_numbers, study.samples):
         length = len(sample.prompt.tokens)
         if study.metric is not None and study.scores_prompt(sample):
@@ -175,6 +172,7 @@ def _check_samples(study: Study) -> None:
 
 
 def _with_arrays(study: Study, arrays: GivenArrays) -> Study:
+    """Return the study with the user's arrays in place of its means."""
     if study.ablation.by_template:
         raise ValueError("arrays stand in for a plain mean: with template ablation, `reference=` must be prompts")
     layout = study.model.outline.layout_of_parts(study.selection)
@@ -186,6 +184,7 @@ def _with_arrays(study: Study, arrays: GivenArrays) -> Study:
 
 
 def _with_other_prompts(study: Study, question: Question, rows: Sequence[Row]) -> Study:
+    """Return the study with its means taken over other rows."""
     model = study.model
     tokenise = RowTokenizer(model.outline, lambda: model.tokenizer, question.bos, question.verbatim, scored=False)
     # Answers are read where a mean is over their tokens too.
@@ -217,7 +216,8 @@ def _check_reference(study: Study, reference: Study) -> None:
     if not study.ablation.by_template:
         return
 
-    prompt_lengths, longest = {}, dict[str | None, int]()
+    prompt_lengths: dict[str | None, int] = {}
+    longest: dict[str | None, int] = {}
     for index, sample in enumerate(reference.samples):
         prompt_lengths[sample.template] = len(sample.prompt.tokens)
         longest[sample.template] = max(longest.get(sample.template, 0), reference.length(index))

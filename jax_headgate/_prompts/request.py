@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import cast
 
 from .._ablations import Ablation, choose_ablation
@@ -76,12 +77,18 @@ class ReadOptions:
     def rows(self, prompts: Prompts) -> tuple[list[Row], Problems]:
         """Return the rows that can be used, and what is wrong with those that were skipped."""
         rows, skipped = read_rows(prompts, self._wanted, self.encoding, self.skip_bad_rows)
+        # Rows from `read_prompts` may since have been shuffled or joined. To leave some out, or to draw from them,
+        # we need numbers that tell them apart and give their order.
+        are_in_order = all(one.number < other.number for one, other in pairwise(rows))
+        if not are_in_order and (self.skip_bad_rows or self.steps.names):
+            rows = [replace(row, number=number) for number, row in enumerate(rows, 1)]
         rows, problems = settle_last_turns(rows, self.last_turn, self.only_writes)
         if not self.skip_bad_rows or not rows:
             refuse_rows(problems)
         return rows, [*skipped, *problems]
 
     def reference_rows(self, prompts: Prompts, main_rows: Sequence[Row]) -> list[Row]:
+        """Read the prompts over which means are taken for `main_rows`."""
         whole_sentences = not all(row.prompt for row in main_rows)
         rows = read_reference(prompts, self._wanted, self.encoding, whole_sentences)
         rows, problems = settle_last_turns(rows, self.last_turn, self.only_writes)
@@ -174,7 +181,7 @@ class Request:
             reason = f"which {metric.name} needs; the metrics loss and kl do not, and attention takes metric=None"
             require("answer", [bool(row.answers) for row in rows], reason)
             if any(row.wrong_answers for row in rows):
-                require("wrong_answer", [bool(row.wrong_answers) for row in rows], "")
+                refuse_rows([(row.number, "no wrong_answer") for row in rows if not row.wrong_answers])
         if self.needs_counterfactuals:
             reason = f"which {ablation.name} ablation needs"
             require("counterfactual", [row.counterfactual is not None for row in rows], reason)

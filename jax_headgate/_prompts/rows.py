@@ -1,6 +1,6 @@
 """Define one row of a prompt set, whatever file it came from, and the error that lists bad rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._checkpoints.chat import Turn
@@ -11,6 +11,10 @@ Records = list[tuple[int, Any]]
 """The rows of a file before they are checked, each with its number."""
 Problems = list[tuple[int, str]]
 """Row numbers, each with a reason why that row cannot be used."""
+
+UNCLEAR_TURN = (
+    "the counterfactual could replace the user's turn or the assistant's begun one: give it as a list of turns"
+)
 
 _MAX_CAUSES = 6
 _MAX_NUMBERS = 12
@@ -83,10 +87,27 @@ class Pointer:
     """Why the cell could not be read, if it could not."""
 
 
+def counterfactual_as_prompt(row: Row) -> Row:
+    """Return the row with its counterfactual in place of its prompt. What the counterfactual leaves unsaid stays."""
+    assert row.counterfactual is not None
+    turns = row.counterfactual_messages
+    if row.messages and not turns:
+        # A counterfactual that is plain text replaces the text of the last turn.
+        turns = (*row.messages[:-1], row.messages[-1]._replace(content=str(row.counterfactual)))
+    begun = None if row.begun is None else row.counterfactual_begun or row.begun
+    pair = row.counterfactual_pair or row.pair
+    return replace(row, prompt=row.counterfactual, pair=pair, messages=turns, begun=begun)
+
+
 class BadRows(ValueError):
     """Some rows cannot be used. A caller may leave out those in `problems`, and try again with the others."""
 
     problems: Problems
+
+
+def count_rows(problems: Problems) -> int:
+    """Count the bad rows, each of which may have several problems."""
+    return len({number for number, _ in problems})
 
 
 def refuse_rows(problems: Problems) -> None:
@@ -94,7 +115,7 @@ def refuse_rows(problems: Problems) -> None:
     if not problems:
         return
     message = describe_rows(problems)
-    count = len({number for number, _ in problems})
+    count = count_rows(problems)
     if count > 1:
         message = f"{count:,} bad rows: {message}"
     error = BadRows(message)

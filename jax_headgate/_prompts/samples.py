@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from .._checkpoints.tokenizer import Ids, Tokenizer
 from .._networks.network import Network
+from .labels import class_index
 from .rows import Row, Text, refuse_rows
 from .spacing import indentation, join
 
@@ -76,7 +77,7 @@ class RowTokenizer:
         self.scored = scored
 
     def __call__(self, rows: Sequence[Row], answers: bool, counterfactuals: bool) -> list[Sample]:
-        """Answers and counterfactuals are tokenised, and so can be at fault, only if they are asked for."""
+        """Tokenise the rows. Their answers and counterfactuals are read, and so can be at fault, only if asked for."""
         if any(isinstance(row.prompt, str) for row in rows):
             self.tokenizer()  # Load it here, so that a failure to load is not blamed on every row.
         samples, problems = [], []
@@ -258,11 +259,10 @@ def _exclusive(alternatives: Sequence[Ids]) -> tuple[Ids, ...]:
 
 
 def _within(ids: Ids, size: int) -> Ids:
-    """Return the ids if all are below `size`. JAX would not refuse an index that is out of range."""
-    if max(ids) >= size:
-        raise ValueError(f"token id {max(ids)} is not among the model's {size}")
-    if min(ids) < 0:
-        raise ValueError(f"token id {min(ids)} is not among the model's {size}")
+    """Return the ids if all are from 0 to `size - 1`. JAX would not refuse an index that is out of range."""
+    for extreme in (max(ids), min(ids)):
+        if not 0 <= extreme < size:
+            raise ValueError(f"token id {extreme} is not among the model's {size}")
     return ids
 
 
@@ -274,7 +274,6 @@ def _label(answer: str, labels: tuple[str, ...]) -> int:
         named = [index for index, label in enumerate(labels) if label.casefold() == text.casefold()]
     if len(named) == 1:
         return named[0]
-    # Where labels are named by numbers, a number that is not one of them is a mistake, not an index.
-    if re.fullmatch(r"[0-9]+(\.0)?", text) and float(text) < len(labels) and not any(map(str.isdigit, labels)):
-        return int(float(text))
+    if (number := class_index(text, len(labels), labels)) is not None:
+        return number
     raise ValueError(f"{answer!r} is not one of the model's labels: {', '.join(labels[:20])}")

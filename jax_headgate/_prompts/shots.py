@@ -18,7 +18,7 @@ import numpy as np
 
 from .._checkpoints.chat import Turn
 from .positions import NamedPositions
-from .rows import Problems, Row, Text, refuse_rows
+from .rows import Problems, Row, Text, counterfactual_as_prompt, refuse_rows
 from .spacing import join
 from .steps import DataSteps, Purpose
 from .study import Study
@@ -35,15 +35,6 @@ def question_in(row: Row) -> tuple[Text, ...]:
     """Return what a row asks. Rows are duplicates if this is equal, whatever their answers and system turns."""
     texts: list[Text] = [turn.content for turn in row.messages if turn.role != "system"]
     return tuple(map(loosely, [*(texts or [row.prompt]), row.pair, row.begun]))
-
-
-def _counterfactual_of(row: Row) -> Row:
-    """Return a row whose prompt is this row's counterfactual."""
-    turns = row.counterfactual_messages
-    if row.messages and not turns:
-        turns = (*row.messages[:-1], row.messages[-1]._replace(content=str(row.counterfactual)))
-    begun = None if row.begun is None else row.counterfactual_begun or row.begun
-    return replace(row, prompt=row.counterfactual or "", messages=turns, begun=begun)
 
 
 class Shots:
@@ -70,7 +61,7 @@ class Shots:
             return []
         own = [question_in(row)]
         if row.counterfactual is not None:
-            own.append(question_in(_counterfactual_of(row)))
+            own.append(question_in(counterfactual_as_prompt(row)))
         # Duplicates get the same shots. So they remain duplicates, which a held-out split keeps on one side.
         random = self._steps.random(Purpose.SHOTS, self._first[own[0]].number)
         shots = []
@@ -89,7 +80,7 @@ class Shots:
         if not shots:
             return row
         if row.counterfactual is not None:
-            other = self._after(shots, _counterfactual_of(row))
+            other = self._after(shots, counterfactual_as_prompt(row))
             # Where a turn has begun, a counterfactual that is plain text is ambiguous, and is left to be refused.
             if row.counterfactual_messages or row.begun is None:
                 row = replace(row, counterfactual=other.prompt, counterfactual_messages=other.messages)
@@ -114,7 +105,7 @@ class Shots:
         return "".join(join(text, answer)) if text else answer.strip(" ")
 
     def _can_be_written(self, shot: Row) -> bool:
-        """A row whose spacing is unclear is no shot. It is refused only if it is to be studied itself."""
+        """Whether the space before a row's answer is clear. If not, it is no shot, but is refused only if studied."""
         try:
             self._answered((shot.begun or "") if shot.messages else str(shot.prompt), shot)
         except ValueError:
@@ -136,7 +127,7 @@ def positions_after_shots(bare: Study, study: Study) -> NamedPositions:
 
     So a word is not looked for in the shots, and an index counts in the row's own prompt.
     """
-    prompts = [(one.counterfactual or one.prompt) if study.restore else one.prompt for one in study.samples]
+    prompts = [study.own_prompt(sample) for sample in study.samples]
     moved: dict[str, tuple[int, ...]] = {}
     problems: Problems = []
     for name, indices in bare.names.indices.items():
@@ -145,7 +136,7 @@ def positions_after_shots(bare: Study, study: Study) -> NamedPositions:
             rest = sample.prompt.tokens[index:]
             new_index = len(prompt.tokens) - len(rest)
             # After a line break, the first word may be split into other tokens. Its last token is then still meant.
-            own, found = ("".join(study.spell(ids[:1])).strip(" ▁") for ids in (rest, prompt.tokens[new_index:]))
+            own, found = _first_token_text(study, rest), _first_token_text(study, prompt.tokens[new_index:])
             is_same_word = own == found or (bool(own and found) and (own.endswith(found) or found.endswith(own)))
             if not is_same_word or prompt.tokens[new_index + 1 :] != rest[1:]:
                 problems.append((row.number, f"at_{name} names a token that does not follow the shots"))
@@ -153,3 +144,8 @@ def positions_after_shots(bare: Study, study: Study) -> NamedPositions:
         moved[name] = tuple(column)
     refuse_rows(problems)
     return NamedPositions(moved, bare.names.faults)
+
+
+def _first_token_text(study: Study, tokens: Sequence[int]) -> str:
+    """Spell the first of some tokens without its leading space, which SentencePiece writes as ▁."""
+    return "".join(study.spell(tokens[:1])).strip(" ▁")

@@ -15,8 +15,9 @@ from .._networks.network import Task
 from .._parts import Selection
 from .._support.digest import digest
 from .positions import NamedPositions
-from .rows import Problems, Row
-from .samples import Sample
+from .rows import Problems, Row, count_rows
+from .samples import Input, Sample
+from .skipped import indices_among_given
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,30 +102,20 @@ class Study:
         """Each example's index among the rows as they were given, skipped ones included."""
         if self.drawn_from is not None:
             return np.array(self.drawn_from[1], np.int32)
-        skipped = np.unique([number for number, _ in self.skipped])
-        return (np.arange(len(self.samples)) + np.searchsorted(skipped, self.row_numbers)).astype(np.int32)
+        return indices_among_given(self.row_numbers, self.skipped)
 
     @property
     def n_given_rows(self) -> int:
         """The number of rows as they were given, skipped ones included."""
         if self.drawn_from is not None:
             return self.drawn_from[0]
-        return len(self.samples) + len({number for number, _ in self.skipped})
+        return len(self.samples) + count_rows(self.skipped)
 
     @cached_property
     def answers(self) -> Answers:
         """What the answers are like, as far as that changes the meaning or the cost of a metric."""
-        samples = self.samples
-        return Answers(
-            has_wrong=bool(samples[0].wrong_answers),
-            single_tokens=all(
-                sample.wrong_answers and {len(answer) for answer in sample.answers + sample.wrong_answers} == {1}
-                for sample in samples
-            ),
-            one_each=all(len(sample.answers) == len(sample.wrong_answers) == 1 for sample in samples),
-            mean_length=float(np.mean([len(sample.answers[0]) if sample.answers else 0 for sample in samples])),
-            are_labels=self.task == "classifier",
-        )
+        sides = [(sample.answers, sample.wrong_answers) for sample in self.samples]
+        return Answers.of(sides, are_labels=self.task == "classifier")
 
     @property
     def softmax_cancels(self) -> bool:
@@ -141,6 +132,10 @@ class Study:
         """Whether the metric asks the same of a counterfactual as of its prompt."""
         return not any(self.scores_prompt(sample) or self.moves_mask(sample) for sample in self.samples)
 
+    def own_prompt(self, sample: Sample) -> Input:
+        """Return the tokens of a row's prompt, which change places with its counterfactual's when restoring."""
+        return (sample.counterfactual or sample.prompt) if self.restore else sample.prompt
+
     def moves_mask(self, sample: Sample) -> bool:
         """Whether the counterfactual has its mask token in another place than the prompt does."""
         other, at = sample.counterfactual or sample.prompt, sample.asked_at
@@ -152,8 +147,8 @@ class Study:
 
     def named_positions(self) -> dict[str, np.ndarray]:
         """For each name, return the index on the position axis of its token in each example."""
-        for fault in self.names.faults.values():
-            raise ValueError(fault)
+        if faults := list(self.names.faults.values()):
+            raise ValueError(faults[0])
         return {name: self.longest - self.prompt_lengths + indices for name, indices in self.names.indices.items()}
 
     def of_counterfactuals(self) -> "Study":

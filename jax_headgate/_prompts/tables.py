@@ -15,8 +15,8 @@ from .limits import MAX_LENGTH, MAX_LINES, MAX_TITLE_LINES, check_row_count
 from .rows import Problems, Records
 
 _DELIMITERS = ",;\t|"
-_SNIFFED = 4096
-_MOST_WORDS_IN_NAME = 4
+_SNIFFED = 4096  # Only this many characters of a header are searched for its delimiter.
+_MOST_WORDS_IN_NAME = 4  # A cell with more words is taken for prose.
 
 
 def find_header(top: Sequence[Sequence[str]], wanted: Wanted, text: str | None = None) -> int | None:
@@ -68,7 +68,8 @@ def _likely_header(top: Sequence[Sequence[str]], wanted: Wanted) -> Sequence[str
         if not is_title or not mapped.isdisjoint(map(key, line)):
             # In a single column, commas that are not quoted make the prompts look wider than their header.
             is_prose = any(len(cell.split()) > _MOST_WORDS_IN_NAME or cell[-1] in ".?!" for cell in line)
-            return lines[0] if is_prose and len(lines[0]) == 1 and " " not in lines[0][0] else line
+            first_is_one_name = len(lines[0]) == 1 and " " not in lines[0][0]
+            return lines[0] if is_prose and first_is_one_name else line
     return lines[0]
 
 

@@ -163,3 +163,40 @@ def test_tables_and_folders_give_the_same_examples(read, folder, tmp_path):
     with pytest.raises(ValueError, match="no 'image' column among 'file', 'answer'"):
         read(tmp_path / "other.csv")
     assert read(tmp_path / "other.csv", columns={"image": "file"}).identity() == wanted.identity()
+
+
+def test_columns_are_refused_where_no_table_could_have_them(read, folder, tmp_path):
+    (tmp_path / "tabby").mkdir()
+    shutil.copy(folder / "0.png", tmp_path / "tabby")
+    for source in (tmp_path, tmp_path / "tabby/0.png"):
+        with pytest.raises(ValueError, match=r"maps answer to 'label', but .* is no table"):
+            read(source, columns={"answer": "label"})
+
+    # The mapping may be meant for a table beside the folder.
+    table = [{"file": folder / "1.png", "label": 2}]
+    model, reading = ModelDescription(folder / "vit"), ReadOptions({"image": "file", "answer": "label"})
+    study, _ = make_media_study(model, tmp_path, Question.checked(), reading, None, test=table)
+    assert [example.answers for example in study.examples] == [((0,),), ((2,),)]
+
+
+def test_a_column_that_looks_like_wrong_answers_is_not_ignored(read, folder):
+    rows = [{"image": folder / "0.png", "answer": 0, "wrong_label": 2, "corruption": "fog"}]
+    with pytest.raises(ValueError, match="'wrong_label' looks like 'wrong_answer'"):
+        read(rows)
+    assert read(rows, columns={"wrong_answer": "wrong_label"}).examples[0].wrong_answers == ((2,),)
+    assert read(rows, columns={"wrong_answer": ""}).examples[0].wrong_answers == ()
+
+
+def test_a_label_that_json_holds_as_a_float_is_read(read, folder, tmp_path):
+    path = tmp_path / "rows.json"
+    path.write_text(json.dumps([{"image": str(folder / "0.png"), "answer": 2.0}]))
+    assert read(path).examples[0].answers == ((2,),)
+    assert read(path, labels={2: "tabby"}).examples[0].answers == ((0,),)
+
+
+def test_a_text_file_may_list_one_path_on_each_line(folder, tmp_path):
+    paths = [str(folder / f"{number}.png") for number in (1, 0)]
+    (tmp_path / "list.txt").write_text("\n".join(paths))
+    question = Question.checked(metric="kl")
+    study, _ = make_media_study(ModelDescription(folder / "vit"), tmp_path / "list.txt", question, ReadOptions(), None)
+    assert [example.label for example in study.examples] == paths

@@ -15,7 +15,7 @@ from tiny_images import ROWS, stored
 
 import jax_headgate as hg
 from jax_headgate._cli import main
-from jax_headgate._media import study as media_study
+from jax_headgate._media import reading as media_reading
 from jax_headgate._scores.over_images import attention_over_images, effects_over_images
 
 NAMES = "vit", "vit_plain", "dinov2", "dinov2_swiglu"
@@ -180,7 +180,7 @@ def test_means_may_be_over_other_images_and_restoring_exchanges_the_two(model):
 
 @slow
 def test_many_images_are_read_from_disk_in_batches_and_in_bfloat16(folder, monkeypatch):
-    monkeypatch.setattr(media_study, "_MOST_BYTES_HELD", 0)
+    monkeypatch.setattr(media_reading, "_MOST_BYTES_HELD", 0)
     experiment = hg.load_model(folder / "vit", dtype="bfloat16").experiment(ROWS * 9, ablation="patch", memory=300_000)
     assert sum(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(experiment)) == 2
     close(hg.sweep(experiment).per_example, np.tile(stored("vit")["patch"], 9), 5e-3)

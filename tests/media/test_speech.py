@@ -12,6 +12,9 @@ from scipy.io import wavfile
 
 import jax_headgate as hg
 from jax_headgate._cli import main
+from jax_headgate._media import make_media_study
+from jax_headgate._networks.description import ModelDescription
+from jax_headgate._prompts.request import Question, ReadOptions
 
 STORED, ROWS, RATE = speech.stored(), speech.rows(), speech.RATE
 TONE = ROWS[0]["audio"][0]
@@ -291,3 +294,24 @@ def test_a_circuit_has_the_faithfulness_that_its_gates_give(model):
     )
     assert off and found["heads"]
     np.testing.assert_allclose(found["faithfulness"], (kept - none) / (whole - none), atol=1e-3)
+
+
+def study_of(folder, rows, reference=None, **reading):
+    question = Question.checked(ablation="mean")
+    return make_media_study(ModelDescription(folder), rows, question, ReadOptions(**reading), None, reference)[0]
+
+
+def test_the_labels_of_a_reference_are_spelled_out_for_the_decoder(folder):
+    rows = [{"audio": (TONE, RATE), "label": 0}]
+    study = study_of(folder, rows, reference=rows, labels={0: "w4 w9 w6"})
+    assert study.reference_study.examples[0].context.tokens == (*OPENING, 4, 9, 6)
+
+
+def test_a_missing_language_is_pointed_out_only_beside_foreign_ones(folder):
+    def warnings(*languages):
+        study = study_of(folder, [{"audio": (TONE, RATE), "answer": "w4", "language": each} for each in languages])
+        return study.medium.warnings(study.examples)
+
+    [warning] = warnings("fr", "")
+    assert "such as row 2, were taken to be English" in warning
+    assert warnings("English", "") == warnings("fr", "en") == []

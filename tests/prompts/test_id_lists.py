@@ -82,3 +82,8 @@ def test_a_list_of_numbers_can_be_text(tmp_path):
     (tmp_path / "lists.txt").write_text("[1, 2]\n[3, 4]\n")
     rows = read_prompts(tmp_path / "lists.txt", columns={"prompt_as_text": "prompt"})
     assert [row.prompt for row in rows] == ["[1, 2]", "[3, 4]"]
+
+
+def test_an_array_whose_dtype_is_on_a_line_of_its_own_is_read():
+    [row] = read_prompts([{"prompt": "[1, 2]", "answer": "array([   3, 10000],\n      dtype=int32)"}], token_ids=True)
+    assert row.answers == ((3, 10000),)

@@ -42,7 +42,7 @@ class Utterance:
 
     opening: Ids
     transcript: Ids
-    """These are without the end token, which is only predicted. A row that has no transcript has none."""
+    """The transcript's tokens, if the row has one. The end token is only predicted, and so is not among them."""
     assumes_rate: bool = field(repr=False)
     """Whether the row has samples that state no rate."""
 
@@ -129,6 +129,7 @@ class Speech(Medium):
         return utterance
 
     def _opening(self, language: Cell) -> Ids:
+        """Return the special tokens that the decoder reads before a transcript in this language."""
         code = language_code(str(language))
         if code is None:
             raise ValueError(
@@ -164,19 +165,27 @@ class Speech(Medium):
         sounds = self.embedding.batch(inputs)
         encoded = Encoded(network.encoder(sounds, None, selection), sounds.mask)
         stream = network.tower(Padded(contexts.ids, contexts.real, jnp.zeros_like(contexts.ids)), encoded, selection)
+        # Every language has an opening of the same length, whose last token predicts the transcript's first.
         return stream[:, len(self._opening("en")) - 1 :]
 
     def spell_answer(self, answer: Answer) -> str:
         return self.model.tokenizer.decode(answer[:-1])
 
     def warnings(self, examples: Sequence[Example]) -> list[str]:
-        numbers = [example.number for example in examples if utterance_of(example).assumes_rate]
-        if not numbers:
-            return []
-        return [
-            f"samples with no rate, as in row {numbers[0]}, were taken to be at {self.log_mel.sampling_rate} Hz: "
-            "give each sound as (samples, rate)"
-        ]
+        warnings = []
+        if no_rate := [example.number for example in examples if utterance_of(example).assumes_rate]:
+            warnings.append(
+                f"samples with no rate, as in row {no_rate[0]}, were taken to be at {self.log_mel.sampling_rate} Hz: "
+                "give each sound as (samples, rate)"
+            )
+        no_language = [example.number for example in examples if "language" not in example.cells]
+        languages = {language_code(str(example.cells.get("language", "en"))) for example in examples}
+        if no_language and languages != {"en"}:
+            warnings.append(
+                f"rows with no language, such as row {no_language[0]}, were taken to be English, though others are "
+                "not: give each row its language"
+            )
+        return warnings
 
     def n_sounding_frames(self, features: np.ndarray) -> int:
         """Count the encoder's tokens up to the last in which anything is heard. Only silence comes after that."""

@@ -121,8 +121,10 @@ def _full_scale(samples: np.ndarray) -> np.ndarray:
             "has 64-bit integers, which do not show their full scale: give them as int16, as int32, or as "
             "floats from -1 to 1"
         )
-    half = 2.0 ** (8 * samples.dtype.itemsize - 1)
-    return samples / half - (samples.dtype.kind == "u")
+    half_of_range = 2.0 ** (8 * samples.dtype.itemsize - 1)
+    if samples.dtype.kind == "u":
+        return samples / half_of_range - 1  # Silence is in the middle of an unsigned range.
+    return samples / half_of_range
 
 
 def _check_length(n_samples: int, rate: int, longest: float) -> None:
@@ -135,7 +137,7 @@ def _check_length(n_samples: int, rate: int, longest: float) -> None:
 
 
 def _checked(samples: np.ndarray, rate: int) -> Sound:
-    """Average the channels of `(samples, channels)`."""
+    """Refuse samples that can be no sound, and average the channels of `(samples, channels)`."""
     if not samples.size:
         raise ValueError("is empty")
     if not np.isfinite(samples).all():

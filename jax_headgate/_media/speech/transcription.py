@@ -63,6 +63,7 @@ def transcribe(
     end_tokens, last_tokens = ending_tokens(study.model, stops)
 
     def write(example: int, sets: list[int]) -> list[np.ndarray]:
+        """Return the new tokens and their log-probabilities, both `(sets, steps)`, for one sound."""
         opening = np.array([utterance_of(study.examples[example]).opening], np.int32)
         start = Padded(opening, np.ones(opening.shape, bool), np.zeros_like(opening))
         sound = speech.embedding.batch(devices.workers[0].place(np.array(study.inputs[example])[None]))
@@ -81,9 +82,8 @@ def transcribe(
         new = compiled(decode)(network.tower, network.readout, of_decoder, prefilled, decoding)
         return [np.asarray(array)[:, 0, :max_new_tokens] for array in new]
 
-    need = _bytes_per_text(
-        network, speech.embedding.n_tokens, holds_patterns=any(p.is_over_keys for p in selection.parts)
-    )
+    holds_patterns = any(part.is_over_keys for part in selection.parts)
+    need = _bytes_per_text(network, speech.embedding.n_tokens, holds_patterns)
     devices.require_bytes(need)
     groups = evenly(list(range(len(gates))), max(1, devices.memory // need))
     task = digest(
@@ -117,7 +117,7 @@ def _means(source: MediaSource) -> list[np.ndarray] | None:
 
 
 def _suppressed(speech: Speech) -> np.ndarray:
-    """Mark the tokens that the checkpoint never begins a text with, and those that it never writes later."""
+    """Mark the tokens that the checkpoint forbids, as `(2, vocabulary)`: for a text's first token, and for the rest."""
     ids = np.arange(speech.model.outline.readout.weight.shape[0])
     always = np.isin(ids, speech.generation.get("suppress_tokens") or [])
     return np.stack([always | np.isin(ids, speech.generation.get("begin_suppress_tokens") or []), always])
