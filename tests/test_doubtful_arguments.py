@@ -29,6 +29,13 @@ def test_an_experiment_points_out_gates_that_were_made_for_other_parts():
     )
 
 
+def test_a_gated_function_points_out_gates_that_were_made_for_other_parts():
+    with pytest.warns(UserWarning, match="made for the parts q, but here they act on head") as caught:
+        assert hg.gated(metric)(gates_of_queries(), X).tolist() == [10, 10, 10]
+    assert caught[0].filename == __file__
+    assert hg.gated(metric)(hg.find_heads(metric, X).gates(off="0.1"), X).tolist() == [10, 10, 10]
+
+
 @pytest.mark.parametrize(("argument", "expected"), [("off", [[1, 0]]), ("keep", [[0, 1]])])
 def test_gates_from_a_dict_say_that_its_values_are_not_read(argument, expected):
     with pytest.warns(UserWarning, match="does not read the values of a dict"):

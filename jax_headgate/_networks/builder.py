@@ -16,7 +16,7 @@ from .._chains.precision import Matrix, Precision
 from .._checkpoints.config import Config, Setting
 from .._checkpoints.tensors import HeadAxis, Tensor
 from .._parts import Layer
-from .._parts.layout import DEFAULT_STACK
+from .._parts.layer import DEFAULT_STACK
 from .attention.delta_net import DeltaNet
 from .attention.layer import Attention
 from .attention.positions import Rotary, rotary

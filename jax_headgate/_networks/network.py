@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from .._chains.precision import Precision
 from .._parts import EDGES, Layer, Layout, Part, Point, Selection
 from .._parts.edges import EdgeLayout
-from .._parts.layout import DEFAULT_STACK, with_feature_rows
+from .._parts.layer import DEFAULT_STACK
+from .._parts.layout import with_feature_rows
 from .._parts.stream import EMBEDDING
 from .._support.pytrees import node, static
 from .._transform import mark_layer

@@ -6,7 +6,7 @@ or in a cache. `tap` sees each selected part as it is computed, and returns what
     def halve_mlps(part, array):            # array is (batch, time, unit, dim)
         return array / 2 if part is MLP else array
 
-Sweeps do not come here. `_packing/writer.py` cuts the same arithmetic into stages that the engine can rerun singly.
+Sweeps do not come here. `_packing/forward.py` cuts the same arithmetic into stages that the engine can rerun singly.
 """
 
 from collections.abc import Callable

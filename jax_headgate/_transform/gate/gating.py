@@ -1,5 +1,6 @@
 """The public functions that list, gate and record the heads and other parts of a user's function."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from ..._ablations import Ablation, choose_ablation
 from ..._heads import blend
 from ..._parts import Layout, PartsArgument, Selection, part_of
+from ..._parts.layout import warning_of_other_parts
 from ..._support.pytrees import PyTree
 from .. import versions
 from ..find.places import Place
@@ -149,6 +151,8 @@ def _gate(
     traced = with_selection(analyse(fn, arrays, arguments), selection)
     layout = traced.layout
     by_layer = gates_by_layer(gates, layout)
+    if warning := warning_of_other_parts(gates, layout):
+        warnings.warn(warning, stacklevel=4)
     references = None
     if reference is None:
         ablation.check_parts(map(part_of, layout.layers))
