@@ -4,7 +4,7 @@ import numpy as np
 
 from .._scores import Analysis, Column, Finding, ScoreData, register
 from .._scores.columns import Columns
-from .._scores.data import clip
+from .._scores.data import clip, signed
 from .._scores.intervals import ratio_remark
 from .._scores.intervention import intervention_of
 from .._scores.reading import counted
@@ -37,6 +37,23 @@ class Ablate(NamedSetsAnalysis):
         none = f"with every {scores.layout.unit} {intervention_of(scores).at_gate_zero.verb.past}"
         scale = f"Faithfulness puts the metric on a scale from 0, {none}, to 1, at the baseline."
         return [*super().direction(scores), scale]
+
+    def method(self, scores: ScoreData) -> list[str]:
+        if not (count := len(random_effects(scores))):
+            return super().method(scores)
+        control = f"As a control, the same was done along {counted(count, 'random direction')} of the same length."
+        return [*super().method(scores), control]
+
+    def conclusion(self, scores: ScoreData) -> str:
+        random, sizes = random_effects(scores), np.where(np.isfinite(scores.effect), np.abs(scores.effect), 0)
+        if not len(random) or not sizes.any():
+            return super().conclusion(scores)
+        largest = int(sizes.argmax())
+        effect, draws = scores.effect[largest], random[:, largest]
+        is_matched = (np.sign(effect) * draws >= abs(effect)).any()
+        verdict = "so one of them does at least as much" if is_matched else "so none of them does as much"
+        control = f"In the trial with the largest effect, random directions give {_mean_and_range(draws)}, {verdict}."
+        return f"{super().conclusion(scores)} {control}"
 
     def findings(self, scores: ScoreData) -> list[Finding]:
         values, remarks = _faithfulness(scores), _interval_remarks(scores, ".3g")
@@ -79,9 +96,10 @@ def _controls_found(scores: ScoreData) -> list[Finding]:
 
 
 def _mean_and_range(draws: np.ndarray) -> str:
-    if len(draws) == 1:
-        return f"{draws[0]:+.4g}"
-    return f"{draws.mean():+.4g} (from {draws.min():+.4g} to {draws.max():+.4g})"
+    mean = signed(draws.mean(), 4)
+    if draws.min() == draws.max():
+        return mean
+    return f"{mean} (from {signed(draws.min(), 4)} to {signed(draws.max(), 4)})"
 
 
 def _interval_remarks(scores: ScoreData, form: str, brief: bool = False) -> list[str]:

@@ -7,6 +7,7 @@ from .._scores.data import clip
 from .._support.digest import short_digest
 from .provenance import Provenance
 
+LONGEST_VALUE = 28
 _PLACES = "first", "second"
 _OF_THE_MODEL = "model", "revision"
 _OF_THE_QUESTION = "ablation", "steering", "prompts", "dtype", "chat", "chat_options", "bos", "reference", "analysis"
@@ -47,7 +48,7 @@ def captions(first: Scores, second: Scores, same_examples: bool) -> list[str]:
     for name in sorted(names, key=mere_names.__contains__):
         values = [own.get(name) for own in settings]
         if _differ(*values):
-            return [f"{place} ({name}: {clip(str(value), 28)})" for place, value in zip(_PLACES, values)]
+            return [f"{place} ({name}: {clip(str(value), LONGEST_VALUE)})" for place, value in zip(_PLACES, values)]
     return list(_PLACES)
 
 

@@ -96,6 +96,7 @@ def circuit(
             "random_faithfulness": float(np.mean(random, axis=0)[chosen]),
             "fit_faithfulness": found.fit_faithfulness,
             "held_out": held,
+            "n_fitted": len(fit),
             "curve": {"sizes": counts.tolist(), "faithfulness": learned, "random": random},
             **search.judge_curve(np.array([learned[sizes.index(size)] for size in found.curve_sizes])),
             **found.details,

@@ -4,43 +4,33 @@ from typing import TYPE_CHECKING
 
 from .._parts import Layout
 from .._parts.edges import EdgeLayout
-from .._scores import Column, Finding, Panel, ScoreData, Section, register
+from .._scores import Column, Finding, ScoreData, Section, register, sentences
 from .._scores.analysis import FileWriter
 from .._scores.columns import Columns
 from .._scores.drawing import RED
+from .._scores.graph import EdgeGraph
 from .._scores.graph_json import GRAPH_FILE, IMPORTANCES_FILE, graph_json
 from .._scores.intervals import Interval, faithfulness_interval, mean_interval, ratio_remark
 from .._scores.intervention import intervention_of
 from .._scores.reading import number_found
-from .curves import CurveAnalysis, beside_random, whole_model
-from .graphs import graph_panel
+from .curves import CurveAnalysis, beside_random, how_examples_were_split, whole_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_NAMED, _MOST_EDGES_DRAWN, _MOST_LISTED = 10, 60, 1000
 
-_KEPT_EDGES = """
-<p class="hint">With the effect of {{ ablating }} each alone in the whole model, on the fitted prompts.
-{% if is_cut %}These are the largest {{ edges | length | format_as(",") }}; graph.json has all.{% endif %}
-</p>
-<ol id="edges">
-{% for name, effect in edges %}
-<li>{{ name }} <b>{{ effect | format_as("+.3g") }}</b></li>
-{% endfor %}
-</ol>
-"""
 _KEPT_IN_ORDER = """
 <p class="hint">In the learned order, so that each smaller circuit of the curve is the start of this list.
 {% if is_cut %}These are the first {{ names | length | format_as(",") }}; run.json has all.{% endif %}
 </p>
-<ol id="edges">
+<ol id="kept">
 {% for name in names %}
 <li>{{ name }}</li>
 {% endfor %}
 </ol>
 """
-_LIST_STYLE = "#edges { columns: 15rem; font-size: 0.85rem; list-style-position: inside; padding: 0; }"
+_LIST_STYLE = "#kept { columns: 15rem; font-size: 0.85rem; list-style-position: inside; padding: 0; }"
 
 
 class Circuit(CurveAnalysis):
@@ -56,6 +46,10 @@ class Circuit(CurveAnalysis):
     bulky_details = ("edge_estimates", "edge_turns")
     needed_details = ("heads", "faithfulness", "curve")
 
+    def method(self, scores: ScoreData) -> list[str]:
+        search = f"A search looked for a circuit: a small set of {scores.layout.unit}s that is enough for the task."
+        return [search, *super().method(scores), how_examples_were_split(scores, "The circuit was")]
+
     def what_was_ablated(self, scores: ScoreData) -> str:
         if "only" in scores.settings:
             return f"Every named {scores.layout.unit} outside the circuit"
@@ -67,7 +61,7 @@ class Circuit(CurveAnalysis):
         only = scores.settings.get("only")
         total = f"{layout.size:,}" if only is None else f"{len(layout.indices(only)):,} named"
         text = (
-            f"On prompts that played no part in choosing them, {len(details['heads']):,} of the {total} "
+            f"On the held-out examples, {len(details['heads']):,} of the {total} "
             f"{layout.unit}s keep {share} of the difference that all of them make to the metric."
         )
         if intervention_of(scores).restores:
@@ -93,15 +87,29 @@ class Circuit(CurveAnalysis):
             *super().findings(scores),
         ]
 
+    def explanations(self, scores: ScoreData) -> list[str]:
+        details, unit = scores.details, scores.layout.unit
+        paragraphs = [f"The search puts all {unit}s in order, and each point of the curve keeps the first so many."]
+        if cut := next((label for label in scores.labels if " of the first " in label), None):
+            paragraphs[0] += (
+                f" A row such as {sentences.quoted(cut)} leaves out those among them that lie on no path from the "
+                "input to the output."
+            )
+        if details.get("cross_validated_faithfulness") is not None:
+            paragraphs.append(
+                "To cross-validate, the fitted examples were split into groups, and each group was tested with an "
+                "order that was learned on the others."
+            )
+        if "cmd" in details:
+            paragraphs.append(
+                "CMD and CPR score the whole curve, from 0.1% of the edges to all, as the MIB benchmark does. CMD, the "
+                "circuit-model distance, is 0 if every size behaves as the whole model does, so lower is better. CPR, "
+                "the circuit performance ratio, is then 1, and is higher if the circuits outdo the model."
+            )
+        return [*paragraphs, *super().explanations(scores)]
+
     def sections(self, scores: ScoreData) -> list[Section]:
-        if scores.details.get("heads_are_in_order"):
-            return [_section_in_order(scores)]
-        edges = _largest_edges(scores)
-        if not edges:
-            return []
-        values = {"edges": edges[:_MOST_LISTED], "is_cut": len(edges) > _MOST_LISTED}
-        values["ablating"] = intervention_of(scores).verb.gerund
-        return [Section("The edges that are kept", _KEPT_EDGES, values, _LIST_STYLE, follows_table=True)]
+        return [_section_in_order(scores)] if scores.details.get("heads_are_in_order") else []
 
     def first_chosen(self, scores: ScoreData) -> int:
         row = _chosen_row(scores)
@@ -121,11 +129,9 @@ class Circuit(CurveAnalysis):
         texts = [f"{value:z.3f}{_interval_remark(scores, row, 'z.2f', brief=True)}" for row, value in enumerate(values)]
         return [Column("Faithfulness", values, texts)]
 
-    def panels(self, scores: ScoreData, vmax: float | None) -> list[Panel]:
-        [curve] = super().panels(scores, vmax)
-        if edges := _edge_effects(scores):
-            return [graph_panel(scores, edges, _MOST_EDGES_DRAWN), curve._replace(height=3.4)]
-        return [curve]
+    def graph(self, scores: ScoreData) -> EdgeGraph | None:
+        effects = _edge_effects(scores)
+        return EdgeGraph(scores.layout, effects, _MOST_EDGES_DRAWN, is_circuit=True) if effects else None
 
     def draw_curve(self, ax: "Axes", scores: ScoreData) -> None:
         details, unit = scores.details, scores.layout.unit

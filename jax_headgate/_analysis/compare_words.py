@@ -1,22 +1,54 @@
 """What a report says of a comparison, and how its scatter plot is drawn."""
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._scores import Analysis, Finding, Panel, ScoreData, analysis_of, reading, register, sentences
-from .._scores.axes import axes_of
-from .._scores.data import clip
+from .._scores import (
+    Analysis,
+    Column,
+    EarlierRun,
+    Finding,
+    Panel,
+    ScoreData,
+    Section,
+    analysis_of,
+    reading,
+    register,
+    sentences,
+)
+from .._scores.axes import Index, axes_of
+from .._scores.data import clip, signed
 from .._scores.drawing import BLUE, LITERAL, MARK, RED, drawable
 from .._scores.reading import number_found
 from .._scores.significance import FALSE_DISCOVERY_RATE
+from .paths_words import describe_receivers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_NAMED = 6
+COMMANDS = "commands"
+"""The detail in which `headgate compare` records the commands of the two runs."""
+
+_PLACES = "first", "second"
+_MOST_NAMED, _MOST_LABELLED = 3, 6
+# These say how a run was carried out, and change none of its numbers.
+_INCIDENTAL_SETTINGS = "request", "devices"
+_SETTINGS = """
+{% if rows %}
+<table id="differences" class="plain">
+<thead><tr><th>Setting</th><th>First run</th><th>Second run</th></tr></thead>
+{% for name, first, second in rows %}
+<tr><th>{{ name }}</th><td>{{ first | clip(300) }}</td><td>{{ second | clip(300) }}</td></tr>
+{% endfor %}
+</table>
+{% else %}
+<p>No recorded setting differs.</p>
+{% endif %}
+"""
 # Tens of thousands of edges, each as a shape of its own, would make a drawing too large to open.
 _MOST_VECTOR_POINTS = 2000
 
@@ -26,6 +58,7 @@ class Comparison(Analysis):
     title = "Comparison of two runs"
     meaning = "Each value is an effect in the second run, minus the same effect in the first."
     quantity = "difference in effect (second - first)"
+    value_heading = "Difference"
     format_version = 2
     picture_name = "scatter.png"
     bulky_details = ("first_effects", "second_effects")
@@ -42,16 +75,42 @@ class Comparison(Analysis):
         # Earlier releases recorded only the subtitle of each run.
         methods = details.get("methods") or [f"{subtitle}." for subtitle in details["subtitles"]]
         first, second = (
-            method + _receivers(scores.settings.get(place, {})) for method, place in zip(methods, ("first", "second"))
+            method + _receivers(method, scores.settings.get(place, {})) for method, place in zip(methods, _PLACES)
         )
         return [
-            f"This compares two runs. The first: {first}",
+            " ".join(["This compares two runs.", _what_differs(scores), *details.get("shared_task", ())]),
+            f"The first: {first}",
             f"The second: {second}",
             f"Both measure the {details['quantity']}. {pairing}",
             f"{self.meaning} In the scatter plot, a point on the diagonal is the same in both.",
         ]
 
     def conclusion(self, scores: ScoreData) -> str:
+        return f"{self._largest_differences(scores)} {self._agreement(scores)}"
+
+    def _largest_differences(self, scores: ScoreData) -> str:
+        axes, (first, second) = axes_of(scores), _effects_of_runs(scores)
+        chosen = self._most_different(scores)[:_MOST_NAMED]
+        if not chosen:
+            return "No effect differs between the runs."
+        named = []
+        for index in chosen:
+            values = "{} and {}" if named else "{} in the first run, and {} in the second"
+            values = values.format(signed(first[index], 3), signed(second[index], 3))
+            named.append(f"{clip(axes.caption(index), 60)} ({values})")
+        if self._differs(scores).any():
+            return f"The runs differ most, and significantly, for {sentences.listed(named)}."
+        return f"The runs differ most for {sentences.listed(named)}, but that may be chance."
+
+    def _most_different(self, scores: ScoreData) -> list[Index]:
+        """List the significant differences by size, or all if none is. Estimates count only if nothing was measured."""
+        entries = axes_of(scores).entries()
+        significant = [index for index, differs in zip(entries, self._differs(scores)) if differs]
+        measured = [index for index in entries if scores.exact[index]]
+        chosen = [index for index in significant or measured or entries if abs(scores.effect[index]) > 0]
+        return sorted(chosen, key=lambda index: -abs(scores.effect[index]))
+
+    def _agreement(self, scores: ScoreData) -> str:
         details, differs = scores.details, self._differs(scores)
         n_tested = int(np.isfinite(self._q_of_entries(scores)).sum())
         tally = f"{differs.sum():,} of {len(differs):,} effects differ significantly"
@@ -59,10 +118,7 @@ class Comparison(Analysis):
             tally = "no difference could be tested"
         elif n_tested < len(differs):
             tally = f"{differs.sum():,} of the {n_tested:,} that could be tested differ significantly"
-        text = f"They share {len(details['top_in_both'])} of their {details['top']} largest effects, and {tally}."
-        if details["rank_correlation"] is None:
-            return text
-        return f"The rank correlation of the two is {details['rank_correlation']:.2f}. {text}"
+        return f"The runs share {len(details['top_in_both'])} of their {details['top']} largest effects, and {tally}."
 
     def findings(self, scores: ScoreData) -> list[Finding]:
         found = [Finding(*each) for each in zip(("first run", "second run"), scores.details.get("titles", ()))]
@@ -71,6 +127,31 @@ class Comparison(Analysis):
             heading = f"in both runs' top {scores.details['top']} ({len(shared)})"
             found.append(Finding(heading, ", ".join(shared) or "none"))
         return found
+
+    def explanations(self, scores: ScoreData) -> list[str]:
+        if scores.details.get("rank_correlation") is None:
+            return []
+        return ["The rank correlation is 1 if both runs put the effects in the same order, and near 0 if unrelated."]
+
+    def sections(self, scores: ScoreData) -> list[Section]:
+        return [Section("What differs between the runs", _SETTINGS, {"rows": _differing_settings(scores)})]
+
+    def earlier_runs(self, scores: ScoreData) -> list[EarlierRun]:
+        runs = []
+        for place, command in zip(_PLACES, scores.details.get(COMMANDS, (None, None))):
+            words = f"The {place} run was made by:"
+            if command is None:
+                words = f"No command is recorded here for the {place} run. Its settings are below."
+            runs.append(EarlierRun(words, command, scores.settings.get(place, {})))
+        return runs
+
+    def examples_heading(self, scores: ScoreData) -> str | None:
+        if not scores.details.get("paired"):
+            return None
+        return f"The {sentences.input_noun(scores)}s on which the runs differ most"
+
+    def page_columns(self, scores: ScoreData) -> list[Column]:
+        return list(map(Column.of_effects, ("First run", "Second run"), _effects_of_runs(scores)))
 
     def reasons_for_zeros(self, scores: ScoreData) -> list[str]:
         return ["both runs gave the same number", *sentences.reasons_of_positions(scores)]
@@ -103,14 +184,15 @@ class Comparison(Analysis):
             ("estimated in either", ~exact & ~is_tested, "#999999", "none"),
             ("not tested", exact & ~is_tested, MARK, "none"),
             ("no significant difference", is_tested & ~differs, BLUE, "none"),
-            (f"differs (q ≤ {FALSE_DISCOVERY_RATE})", differs, RED, RED),
+            ("significant difference", differs, RED, RED),
         ):
             if chosen.any():
                 many = bool(chosen.sum() > _MOST_VECTOR_POINTS)
                 ax.scatter(x[chosen], y[chosen], 16, edgecolors=outline, facecolors=fill, label=label, rasterized=many)
-        for i in np.argsort(-np.nan_to_num(np.hypot(x, y), posinf=0), kind="stable")[:_MOST_NAMED]:
-            name = drawable(clip(axes.caption(entries[i]), 24))
-            ax.annotate(name, (x[i], y[i]), xytext=(4, 3), textcoords="offset points", fontsize=8, **LITERAL)
+        first_effects, second_effects = _effects_of_runs(scores)
+        for index in self._most_different(scores)[:_MOST_LABELLED]:
+            name, point = drawable(clip(axes.caption(index), 24)), (first_effects[index], second_effects[index])
+            ax.annotate(name, point, xytext=(4, 3), textcoords="offset points", fontsize=8, **LITERAL)
 
         if vmax is not None:
             ax.set(xlim=(-vmax, vmax), ylim=(-vmax, vmax))
@@ -121,11 +203,50 @@ class Comparison(Analysis):
         ax.legend(frameon=False, fontsize=8)
 
 
-def _receivers(settings: Mapping[str, Any]) -> str:
-    """Write the sentence that sets a run of `paths` apart. It is empty for any other run."""
-    if "into" not in settings:
+def _effects_of_runs(scores: ScoreData) -> np.ndarray:
+    """Return the effects of the first run and of the second, each in the shape of their difference."""
+    effects = np.full((2, *scores.effect.shape), np.nan)
+    entries = tuple(np.transpose(axes_of(scores).entries()))
+    for own, name in zip(effects, ("first_effects", "second_effects")):
+        own[entries] = np.array(scores.details[name], float)
+    return effects
+
+
+def _differing_settings(scores: ScoreData) -> list[tuple[str, str, str]]:
+    """List each setting in which the runs differ, with its two values as text."""
+
+    def as_text(value: object) -> str:
+        if isinstance(value, list):
+            return ", ".join(map(str, value))
+        return "not set" if value is None else str(value)
+
+    first, second = (scores.settings.get(place, {}) for place in _PLACES)
+    names = [name for name in {**first, **second} if name not in _INCIDENTAL_SETTINGS]
+    rows = [(name, as_text(first.get(name)), as_text(second.get(name))) for name in names]
+    rows = [row for row in rows if row[1] != row[2]]
+
+    # The captions also know of differences that are no settings, such as that of the weights.
+    captions = [re.fullmatch(r"\w+ \((\w+): (.*)\)", caption) for caption in scores.details["runs"]]
+    if captions[0] and captions[1] and captions[0][1] not in names:
+        rows.insert(0, (captions[0][1], captions[0][2], captions[1][2]))
+    return rows
+
+
+def _what_differs(scores: ScoreData) -> str:
+    rows = _differing_settings(scores)
+    if not rows:
+        return "No recorded setting differs between them."
+    named = [f"{name} ({clip(first, 40)} against {clip(second, 40)})" for name, first, second in rows[:_MOST_NAMED]]
+    if len(rows) > _MOST_NAMED:
+        named.append(reading.counted(len(rows) - _MOST_NAMED, "other setting"))
+    return f"They differ in {sentences.listed(named)}."
+
+
+def _receivers(method: str, settings: Mapping[str, Any]) -> str:
+    """Say where a run of `paths` made its change, unless its `method` does. Earlier releases left that out."""
+    if "into" not in settings or (inputs := describe_receivers(settings["into"])) in method:
         return ""
-    return f" Only these receivers saw the change: {clip(', '.join(settings['into']), 200)}."
+    return f" The change was made only in what was sent to {clip(inputs, 200)}."
 
 
 def describe_runs(first: ScoreData, second: ScoreData) -> dict[str, object]:
@@ -144,7 +265,17 @@ def describe_runs(first: ScoreData, second: ScoreData) -> dict[str, object]:
         method = [f"{titles[-1]}.", *sentences.replacement(run, analysis.what_was_ablated(run))]
         methods.append(" ".join([*method, reading.with_unit(analysis.meaning, run)]))
     subtitles = [analysis_of(run).subtitle(run) for run in runs]
-    return {"quantity": quantity, "subtitles": subtitles, "titles": titles, "methods": methods}
+
+    shared_task = sentences.example(first) if sentences.example(first) == sentences.example(second) else []
+    if (analysis := analysis_of(better_described)).has_baseline(better_described):
+        shared_task.append(sentences.what_the_metric_is(better_described, analysis.metric(better_described)))
+    return {
+        "quantity": quantity,
+        "subtitles": subtitles,
+        "titles": titles,
+        "methods": methods,
+        "shared_task": shared_task,
+    }
 
 
 COMPARISON = register(Comparison())

@@ -9,6 +9,7 @@ import numpy as np
 from .._scores import Analysis, Panel, ScoreData
 from .._scores.drawing import BLUE, MARK
 from .._scores.intervention import intervention_of
+from .._scores.reading import counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,6 +20,7 @@ class CurveAnalysis(Analysis):
 
     own_order = "In the order of the curve"
     picture_name = "curve.png"
+    has_colours = False
 
     def draw_curve(self, ax: "Axes", scores: ScoreData) -> None:
         raise NotImplementedError
@@ -27,6 +29,9 @@ class CurveAnalysis(Analysis):
         if vmax is not None:
             raise ValueError("a curve has no scale of effects for vmax to set: use set_ylim on its axes")
         return [Panel(partial(self.draw_curve, scores=scores), 4.6)]
+
+    def has_shares(self, scores: ScoreData) -> bool:
+        return False
 
     def first_chosen(self, scores: ScoreData) -> int:
         return len(scores.effect) - 1
@@ -37,6 +42,18 @@ class CurveAnalysis(Analysis):
 
     def check_comparable(self, scores: ScoreData) -> None:
         raise ValueError(f"a {self.name} run's effects are of sets of its own choosing: compare sweeps instead")
+
+
+def how_examples_were_split(scores: ScoreData, subject: str) -> str:
+    """Say what "fitted" and "held-out" mean. `subject` is what was chosen, with its verb: "The circuit was"."""
+    # Earlier releases recorded the fitted examples only for a circuit of edges.
+    n_fitted = scores.details.get("n_fitted") or sum(map(len, scores.details.get("folds", ())))
+    fitted = counted(n_fitted, "example") if n_fitted else "some examples"
+    held_out = counted(scores.per_example.shape[-1], "other")
+    return (
+        f"{subject} chosen on {fitted}, which are called fitted, and then tested on {held_out}, which were held out "
+        "of that choice."
+    )
 
 
 def beside_random(

@@ -34,6 +34,7 @@ class DirectAttribution(Analysis):
         "scale held as it is. The shares and the biases sum to the baseline."
     )
     quantity = "direct share of the logit difference"
+    value_heading = "Direct share"
     format_version = 2
 
     def direction(self, scores: ScoreData) -> list[str]:

@@ -107,6 +107,7 @@ def generate(
         texts = [[one.text for one in each] for each in found]
         ended = np.array([[one.ended for one in each] for each in found])
 
+        given: list[list[Verdict]] = []
         if any(answers):
             metric = HAS_ANSWER.name
             given = _verdicts(openings, texts, answers, wrong_answers)
@@ -128,7 +129,7 @@ def generate(
         if strengths := trials.strengths:
             details["gate_range"] = [1 - max(strengths), 1 - min(strengths)]
         if any(wrong_answers):
-            details["wrong_answers"] = wrong_answers
+            details |= {"wrong_answers": wrong_answers, "verdicts": given}
         settings = {"metric": metric, **trials.settings, "max_new_tokens": max_new_tokens}
         if stops:
             settings["stop"] = list(stops)

@@ -7,13 +7,14 @@ import numpy as np
 
 from .._metrics import Metric
 from .._parts import Layout
-from .._scores import Finding, ScoreData, Section, reading, register
+from .._scores import Column, Finding, ScoreData, Section, reading, register, sentences
 from .._scores.analysis import FileWriter
 from .._scores.columns import Columns
 from .._scores.data import clip
 from .._scores.sheets import as_csv, without_formula
 from .ablate_words import NamedSetsAnalysis
 from .text_metrics import HAS_ANSWER, IS_UNCHANGED
+from .verdicts import against_controls
 
 TEXTS_FILE = "texts.csv"
 _MOST_PROMPTS_SHOWN = 200
@@ -24,15 +25,20 @@ _TEXTS = """
 {% if stops %}It ends before {{ stops | join(" or ") | clip(200) }}.{% endif %}
 {% if is_cut %}These are the first {{ rows | length }}; texts.csv has all.{% endif %}
 </p>
-{% for number, prompt, answers, cards in rows %}
+{% for number, prompt, answers, wrong_answers, cards in rows %}
 <article>
-<h3>Row {{ number }}.{% if answers %} Answer: {{ answers | map("trim") | join(" or ") | clip(200) }}{% endif %}</h3>
+<h3>Row {{ number }}.
+{%- if answers %} Answer: {{ answers | map("trim") | join(" or ") | clip(200) }}.{% endif %}
+{%- if wrong_answers %} Wrong answer: {{ wrong_answers | map("trim") | join(" or ") | clip(200) }}.{% endif %}</h3>
 <p class="prompt">{{ prompt | clip(600) }}</p>
 <div class="cards">
 {% for card in cards %}
 <div class="card {{ card.outcome }}">
 <b>{{ card.name | clip(120) }}</b>
 <div class="written">{{ card.text }}</div>
+{% if card.verdict %}
+<strong>{{ card.verdict }}</strong>
+{% endif %}
 <span class="hint">{{ card.notes | join(", ") }}</span>
 </div>
 {% endfor %}
@@ -45,8 +51,9 @@ article .prompt { margin: 0 0 0.4rem; }
 .cards { display: grid; grid-template-columns: repeat(auto-fit, minmax(15rem, 1fr)); gap: 0.5rem; }
 .card { padding: 0.4rem 0.6rem; border-left: 4px solid var(--rule); background: var(--shade); }
 .card b { color: var(--soft); font-size: 0.85rem; }
-.card.hit { border-color: var(--green); }
-.card.miss { border-color: var(--red); }
+.card strong { color: var(--outcome); font-size: 0.85rem; }
+.card.hit { --outcome: var(--green); border-color: var(--green); }
+.card.miss { --outcome: var(--red); border-color: var(--red); }
 @media print { .cards { grid-template-columns: repeat(auto-fit, minmax(10rem, 1fr)); } }
 """
 
@@ -59,6 +66,7 @@ class _Card(NamedTuple):
     notes: list[str]
     outcome: str
     """The class of the card: "hit" or "miss" if the prompt has an answer, and otherwise empty."""
+    verdict: str
 
 
 class Generate(NamedSetsAnalysis):
@@ -73,6 +81,14 @@ class Generate(NamedSetsAnalysis):
         if "strength" not in scores.settings:
             return super().heading(scores)
         return reading.with_unit("Text written with some {unit}s {ablated}", scores)
+
+    def method(self, scores: ScoreData) -> list[str]:
+        if "random_directions" in scores.settings:
+            control = "A control makes the same change along random directions of the same length."
+        else:
+            control = f"A control makes the same change to as many other {scores.layout.unit}s, drawn at random."
+        aim = "The model continued each one with nothing changed, then with the change, and then under each control."
+        return [aim, *super().method(scores), control]
 
     def what_was_ablated(self, scores: ScoreData) -> str:
         if not scores.settings.get("new_tokens_only"):
@@ -89,8 +105,28 @@ class Generate(NamedSetsAnalysis):
         return ["No effect can be positive. The more negative one is, the more of the texts have changed."]
 
     def conclusion(self, scores: ScoreData) -> str:
-        if "strength" in scores.settings:
-            return self._conclusion_by_strength(scores)
+        strengths = scores.settings.get("strength")
+        n_strengths = len(strengths) if strengths else 1
+        # The first axis has the named parts and then each control, and the second has the strengths.
+        effects = scores.per_example.reshape(-1, n_strengths, len(scores.examples))
+        changed = np.reshape(_count_changed(scores), (-1, n_strengths))
+        at = int(np.abs(effects[0].mean(-1) - effects[1:].mean((0, 2))).argmax())
+
+        own, *of_controls = changed[:, at].tolist()
+        controls = "the control" if len(of_controls) == 1 else "the controls"
+        count = (
+            f"{own:,} of the {reading.counted(len(scores.examples), 'text')} changed, against "
+            f"{sentences.listed(list(map(str, of_controls)))} under {controls}."
+        )
+        if strengths:
+            rates = self._rates_by_strength(scores)
+            furthest = ", where the change and the controls differ most" if n_strengths > 1 else ""
+            count = f"At strength {strengths[at]:g}{furthest}, {count}"
+        else:
+            rates, count = self._rates(scores), f"In all, {count}"
+        return " ".join([rates, count, against_controls(effects[0, at], effects[1:, at], n_looks=n_strengths)])
+
+    def _rates(self, scores: ScoreData) -> str:
         whole, chosen, *controls = (f"{rate:.0%}" for rate in scores.details["rates"].values())
         names, unit = " ".join(scores.settings["heads"]), scores.layout.unit
         random = f"without as many random {unit}s, {' and '.join(controls)}"
@@ -99,7 +135,7 @@ class Generate(NamedSetsAnalysis):
         answer = _answer_sought(scores)
         return f"With every {unit}, {whole} of the texts contain {answer}. Without {names}, {chosen} do; {random}."
 
-    def _conclusion_by_strength(self, scores: ScoreData) -> str:
+    def _rates_by_strength(self, scores: ScoreData) -> str:
         strengths, names = scores.settings["strength"], " ".join(scores.settings["heads"])
         whole, *rates = scores.details["rates"].values()
         chosen, *controls = np.reshape(rates, (-1, len(strengths)))
@@ -119,14 +155,25 @@ class Generate(NamedSetsAnalysis):
         strengths = scores.settings.get("strength")
         return {"strength": strengths * (len(scores.labels) // len(strengths))} if strengths else {}
 
+    def page_columns(self, scores: ScoreData) -> list[Column]:
+        rates, changed = list(scores.details["rates"].values())[1:], _count_changed(scores)
+        return [
+            Column("Share", rates, [f"{rate:.0%}" for rate in rates], leads=True),
+            Column("Texts changed", changed, [f"{count:,} of {len(scores.examples):,}" for count in changed]),
+        ]
+
+    def examples_heading(self, scores: ScoreData) -> None:
+        return None  # The texts themselves are on the page.
+
     def findings(self, scores: ScoreData) -> list[Finding]:
         metric, rates = self.metric(scores).name, scores.details.get("rates", {})
         return [Finding(f"{metric}, {name}", f"{rate:.0%}") for name, rate in rates.items()]
 
     def sections(self, scores: ScoreData) -> list[Section]:
         examples = reading.example_rows(scores)
+        answers, wrong_answers = scores.details["answers"], scores.details.get("wrong_answers") or [[]] * len(examples)
         rows = [
-            (number, prompt, scores.details["answers"][example], _cards(scores, example))
+            (number, prompt, answers[example], wrong_answers[example], _cards(scores, example))
             for example, (number, prompt) in enumerate(examples[:_MOST_PROMPTS_SHOWN])
         ]
         values = {
@@ -145,26 +192,36 @@ def _answer_sought(scores: ScoreData) -> str:
     return "the answer before any wrong one" if scores.details.get("wrong_answers") else "the answer"
 
 
+def _count_changed(scores: ScoreData) -> list[int]:
+    """Count, for each trial, the texts that are not those of the unchanged model."""
+    unchanged, *trials = scores.details["texts"]
+    return [sum(text != own for text, own in zip(texts, unchanged)) for texts in trials]
+
+
 def _cards(scores: ScoreData, example: int) -> list[_Card]:
     """Make a card for each set of gates. The first is the unchanged model's."""
     details, cards = scores.details, list[_Card]()
-    answers = details["answers"][example]
-    # The verdicts come from the stored numbers, so that they agree with the rates whichever release found those.
+    # A hit is read from the stored numbers, so that it agrees with the rates whichever release found those.
     baseline = scores.baseline_per_example[example]
     values = [baseline, *(baseline + scores.per_example[:, example])]
-    miss = "does not give the answer first" if details.get("wrong_answers") else "lacks the answer"
-    for name, texts, ended, value in zip(details["rates"], details["texts"], details["ended"], values):
-        text, notes, outcome = texts[example], [], ""
+    for trial, name in enumerate(details["rates"]):
+        text, notes = details["texts"][trial][example], []
         if not text:
             notes.append("empty")
-        if answers:
-            outcome, note = ("hit", "has the answer") if value > 0.5 else ("miss", miss)
-            notes.append(note)
         if cards:
             notes.append("unchanged" if text == cards[0].text else "changed")
-        if not ended[example]:
+        if not details["ended"][trial][example]:
             notes.append("cut off")
-        cards.append(_Card(name, text, notes, outcome))
+
+        if not details["answers"][example]:
+            outcome, verdict = "", ""
+        elif values[trial] > 0.5:
+            outcome, verdict = "hit", "\N{CHECK MARK} has the answer"
+        elif "verdicts" in details and details["verdicts"][trial][example] == "wrong":
+            outcome, verdict = "miss", "\N{BALLOT X} gives a wrong answer"
+        else:
+            outcome, verdict = "miss", "\N{BALLOT X} lacks the answer"
+        cards.append(_Card(name, text, notes, outcome, verdict))
     return cards
 
 

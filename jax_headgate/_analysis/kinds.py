@@ -5,46 +5,13 @@ import numpy as np
 from .._experiment import pretrained
 from .._model import Model, description_of
 from .._parts.attention import HEAD
-from .._scores import Analysis, ScoreData, Scores, register
+from .._scores import Scores
 from .._scores.axes import Heads
 from .._support.arguments import public
 from .attention import batches_of_patterns
+from .kinds_words import KINDS
 from .provenance import with_provenance
 from .results import standard_error
-
-
-class HeadKind(Analysis):
-    """The score of one kind of head, which is the attention that it gives to its `target`."""
-
-    format_version = 2
-
-    def __init__(self, name: str, title: str, target: str) -> None:
-        self.name, self.title, self.quantity = name, title, f"attention to {target}"
-        self.meaning = f"A score is the mean attention to {target}, on random tokens that are then repeated."
-
-    def has_test(self, scores: ScoreData) -> np.ndarray:
-        """No score is tested. Attention is never negative, so a test against zero would pass every head.
-
-        Nor is even attention a useful null: any head that favours recent tokens would pass as a previous-token head.
-        """
-        return np.zeros(scores.effect.shape, bool)
-
-    def direction(self, scores: ScoreData) -> list[str]:
-        text = (
-            "Every head gives that token some attention, so no score is tested for significance: judge it by its size."
-        )
-        if length := scores.settings.get("length"):
-            # In the repeat, a token sees `n` tokens, from `length` to twice that. This is the mean of `1 / n`.
-            even = np.log(2) / length
-            text += f" A head that attends evenly scores about {even:.1g}, and the most possible is 1."
-        return [text]
-
-
-_KINDS = (
-    register(HeadKind("previous", "Previous-token score of each head", "the token before")),
-    register(HeadKind("duplicate", "Duplicate-token score of each head", "the earlier copy of the same token")),
-    register(HeadKind("induction", "Induction score of each head", "the token after the earlier copy")),
-)
 
 
 @public()
@@ -91,7 +58,7 @@ def head_kinds(
     # Prompts are aligned at their ends, so the repeat is the last `length` places. `keys` has a row for each kind.
     queries = np.arange(-length, 0)
     keys = np.stack([queries - 1, queries - length, queries - length + 1])
-    found = np.full((len(_KINDS), *layout.shape, examples), np.nan, np.float32)
+    found = np.full((len(KINDS), *layout.shape, examples), np.nan, np.float32)
     source, devices = pretrained(experiment, "head_kinds")
     for index, chosen, pattern in batches_of_patterns(source, devices, outline.layout.indices(layout.names)):
         row, head = layout.index(outline.layout.name(*index))
@@ -112,6 +79,6 @@ def head_kinds(
             examples=experiment.examples,
             settings={**settings, "length": length, "seed": seed},
         )
-        for kind, per_example in zip(_KINDS, found)
+        for kind, per_example in zip(KINDS, found)
     }
     return {name: with_provenance(scores, source, range(examples)) for name, scores in by_kind.items()}

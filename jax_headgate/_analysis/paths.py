@@ -6,35 +6,11 @@ from .._experiment import Experiment, opened, running, with_source
 from .._parts import HeadNames, Name, parse_names, split_names
 from .._parts.edges import EdgeLayout
 from .._parts.names import ARROW
-from .._scores import Analysis, Finding, ScoreData, Scores, register, sentences
+from .._scores import Scores
 from .._support.arguments import public
+from .paths_words import PATHS
 from .results import summarise_each
 from .targets import Targets
-
-
-class PathPatching(Analysis):
-    name = "paths"
-    title = "Effect of each sender through the receivers"
-    ablated = "In each trial, one sender, as the receivers see it,"
-    meaning = (
-        "An effect is the metric with one sender {ablated} as the receivers see it, and nowhere else, minus the "
-        "baseline, averaged over the examples."
-    )
-    contrast = "{ablated} into the receivers - baseline"
-    format_version = 2
-    distinguishing_settings = ("into",)
-
-    def findings(self, scores: ScoreData) -> list[Finding]:
-        if "into" not in scores.settings:
-            return super().findings(scores)
-        return [Finding("receivers", ", ".join(scores.settings["into"])), *super().findings(scores)]
-
-    def reasons_for_zeros(self, scores: ScoreData) -> list[str]:
-        usual = sentences.reasons_for_zeros(scores, self.metric(scores))
-        return [*usual, "a sender reaches the receivers only at tokens that are not scored"]
-
-
-_PATHS = register(PathPatching())
 
 
 @public()
@@ -76,4 +52,4 @@ def paths(experiment: Experiment, into: HeadNames) -> Scores:
         )
         settings = {"into": names, **edges.positions.settings}
         targets = Targets.of(layout.senders)[senders]
-        return summarise_each(runner, _PATHS, targets, found.baseline, found.per_example, settings=settings)
+        return summarise_each(runner, PATHS, targets, found.baseline, found.per_example, settings=settings)

@@ -105,6 +105,7 @@ def least_important(
                 "heads": targets[removed].names,
                 "by_ablating": by_ablating,
                 "held_out": held,
+                "n_fitted": len(fit),
                 "curve": {"fractions": (sizes / total).tolist(), "metric": metric, "random": random},
             },
             warnings=split_warnings,

@@ -87,6 +87,7 @@ def within_flops(
                 "flops": 1 - savings.of(is_removed) / total,
                 "kept": [int((~is_removed[every.flat.row(row)]).sum()) for row in range(len(layout))],
                 "held_out": held,
+                "n_fitted": len(fit),
             },
             warnings=warnings,
         )

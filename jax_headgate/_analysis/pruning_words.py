@@ -1,15 +1,17 @@
 """What the report of a pruning says, and how its curve is drawn."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._parts import part_of
+from .._parts.attention import HEAD
 from .._scores import Analysis, Finding, ScoreData, Section, reading, register
 from .._scores.drawing import LITERAL, drawable
 from .._scores.intervention import intervention_of
-from .curves import CurveAnalysis, beside_random, whole_model
+from .curves import CurveAnalysis, beside_random, how_examples_were_split, whole_model
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,10 +27,11 @@ _ROUNDS = """
 """
 _ROUNDS_STYLE = "#rounds { padding: 0; list-style: none; }"
 _KEPT = """
-<table id="kept">
-<tr><th>row</th><th>before</th><th>after</th></tr>
-{% for name, before, after in rows %}
-<tr><td>{{ name }}</td><td>{{ before }}</td><td>{{ after }}</td></tr>
+<table id="kept" class="plain">
+<thead><tr><th>Layer</th><th>Part</th><th>Before</th><th>After</th></tr></thead>
+{% for layer, part, before, after in rows %}
+<tr><td>{{ layer }}</td><td>{{ part }}</td>
+<td>{{ before | format_as(",") }}</td><td>{{ after | format_as(",") }}</td></tr>
 {% endfor %}
 </table>
 """
@@ -42,6 +45,10 @@ class Pruning(CurveAnalysis):
     ablated = "In each round, a further set of {unit}s"
     format_version = 1
     needed_details = ("heads", "curve")
+
+    def method(self, scores: ScoreData) -> list[str]:
+        aim = f"This run looked for the {scores.layout.unit}s that matter least."
+        return [aim, *super().method(scores), how_examples_were_split(scores, "They were")]
 
     def conclusion(self, scores: ScoreData) -> str:
         curve = scores.details["curve"]
@@ -107,12 +114,18 @@ class PruningToFlops(Analysis):
     needed_details = ("heads", "scales", "flops", "kept")
     bulky_details = ("heads", "scales")
 
+    def method(self, scores: ScoreData) -> list[str]:
+        aim = (
+            "This run made a smaller model that does less arithmetic. It removed the parts that matter least for what "
+            "they cost, and rescaled the outputs of the others by factors that make up for the loss."
+        )
+        return [aim, how_examples_were_split(scores, "The parts and the factors were")]
+
     def conclusion(self, scores: ScoreData) -> str:
         rescaled, removed, random = scores.baseline + scores.effect
         return (
-            f"The pruned model does {scores.details['flops']:.1%} of the layers' arithmetic. What stays in it is "
-            f"rescaled, so it is not just the whole model with gates at 0. On examples that played no part in the "
-            f"fit, its metric is {rescaled:.3g}, and the whole model's is {scores.baseline:.3g}. With no rescaling it "
+            f"The pruned model does {scores.details['flops']:.1%} of the layers' arithmetic. On the held-out examples, "
+            f"its metric is {rescaled:.3g}, and the whole model's is {scores.baseline:.3g}. With no rescaling it "
             f"would be {removed:.3g}, or {random:.3g} if as many had been drawn at random from each layer."
         )
 
@@ -133,8 +146,10 @@ class PruningToFlops(Analysis):
         return found
 
     def sections(self, scores: ScoreData) -> list[Section]:
-        layers = scores.layout.layers
-        rows = [(layer.name, len(layer.heads), count) for layer, count in zip(layers, scores.details["kept"])]
+        rows = [
+            (replace(layer, part=HEAD.name).name, f"{layer.part}s", len(layer.heads), count)
+            for layer, count in zip(scores.layout.layers, scores.details["kept"])
+        ]
         return [Section("What each layer keeps", _KEPT, {"rows": rows}, follows_table=True)]
 
     def check_comparable(self, scores: ScoreData) -> None:

@@ -13,26 +13,14 @@ from .._experiment import Experiment, running
 from .._metrics import metric_of
 from .._parts import HeadNames
 from .._parts.edges import EdgeLayout
-from .._scores import Scores, register
+from .._scores import Scores
 from .._support.arguments import public
 from . import screening
-from .graphs import SingleEffectsAnalysis
+from .rank_words import RANK, check_of_estimates
 from .results import summarise_each
 from .shortlist import shortlist
 from .slopes import edge_slopes, is_flat, path_levels
 from .targets import Targets, listed_names, only_setting
-
-
-class Rank(SingleEffectsAnalysis):
-    name = "rank"
-    title = "Ranking of {unit}s"
-    format_version = 1
-    may_estimate = True
-    # An estimate that outranks a measured effect is more often wrong than right.
-    top_is_exact = True
-
-
-_RANK = register(Rank())
 
 # By default, this many candidates are checked for each of the `top`. Checking an edge costs far less, beside its
 # gradient, than checking a head does. The effects of neurons lie close together, so they need more still.
@@ -57,11 +45,11 @@ class _Ranking:
     baseline: np.ndarray
     turn: np.ndarray | None = None
     """Each target's turn to be measured, if the estimator has settled that."""
-    estimated_total: float = field(init=False)
-    """The summed size of the gradient's estimates, before any effect was measured."""
+    first_estimates: np.ndarray = field(init=False)
+    """The gradient's estimates, before any effect was measured."""
 
     def __post_init__(self) -> None:
-        self.estimated_total = float(np.abs(self.effect).sum())
+        self.first_estimates = self.effect.copy()
 
     def measure(self, runner: Runner, chosen: np.ndarray) -> None:
         """Replace the estimates of the chosen targets by their exact effects."""
@@ -141,7 +129,7 @@ def rank(
             ranking = ranked(steps)
         return summarise_each(
             runner,
-            _RANK,
+            RANK,
             ranking.targets,
             ranking.baseline,
             ranking.per_example,
@@ -153,6 +141,7 @@ def rank(
                 "steps": steps,
                 **only_setting(only),
             },
+            details=check_of_estimates(ranking.first_estimates[ranking.exact], ranking.effect[ranking.exact]),
             warnings=warnings,
         )
 
@@ -168,7 +157,8 @@ def _unless_flat(runner: Runner, targets: Targets, ranked: Callable[[], _Ranking
         if is_flat(runner, targets):
             return None
         raise
-    explains_little = ranking.estimated_total <= _LITTLE_SHARE * np.abs(ranking.effect[ranking.exact]).sum()
+    estimated, measured = np.abs(ranking.first_estimates).sum(), np.abs(ranking.effect[ranking.exact]).sum()
+    explains_little = estimated <= _LITTLE_SHARE * measured
     return None if explains_little and is_flat(runner, targets) else ranking
 
 
@@ -232,7 +222,7 @@ def _measure_the_likely(runner: Runner, ranking: _Ranking, top: int, candidates:
 
 def _measure_the_steepest(runner: Runner, ranking: _Ranking, top: int, candidates: int) -> None:
     """Choose by gradients alone, where the examples are too few to try some first, or cannot be run apart."""
-    estimated = ranking.effect.copy()
+    estimated = ranking.first_estimates
     # Slopes of opposite sign can cancel in the mean of a head that matters.
     size = np.fmax(np.abs(ranking.per_example).mean(-1), np.abs(estimated))
     n_steepest = max(top, round(_STEEPEST_SHARE * candidates))

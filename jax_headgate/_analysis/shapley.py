@@ -19,8 +19,12 @@ class Shapley(Analysis):
     name = "shapley"
     title = "Shapley value of each {unit}"
     ablated = "In each trial, a subset of the studied {unit}s"
-    meaning = "A Shapley value is {a_unit}'s share of the effect of {ablating} all the studied {unit}s."
+    meaning = (
+        "A Shapley value is {a_unit}'s share of the effect of {ablating} all the studied {unit}s. It is the change in "
+        "the metric when its turn comes, averaged over the orders in which they could be {ablated} one by one."
+    )
     contrast = "Shapley share of {ablated} - baseline"
+    value_heading = "Shapley value"
     format_version = 1
     may_estimate = True
     distinguishing_settings = ("heads",)
@@ -28,6 +32,15 @@ class Shapley(Analysis):
     def findings(self, scores: ScoreData) -> list[Finding]:
         total = reading.number_found(scores, "total", f"effect of all these {scores.layout.unit}s together")
         return total + super().findings(scores)
+
+    def explanations(self, scores: ScoreData) -> list[str]:
+        if scores.exact.any() or "samples" not in scores.settings:
+            return super().explanations(scores)
+        sampling = (
+            f"The values are estimates from {scores.settings['samples']:,} random orders, since there are too many to "
+            "try them all. Their intervals allow for that."
+        )
+        return [sampling, *super().explanations(scores)]
 
 
 _SHAPLEY = register(Shapley())

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._scores import Panel, ScoreData, register
 from .._scores.columns import Columns
-from .._scores.data import clip, margin
+from .._scores.data import clip, margin, size
 from .._scores.drawing import BLUE, LITERAL, MARK, drawable
 from .ablate_words import Ablate, random_effects
 
@@ -24,11 +24,16 @@ class Strengths(Ablate):
     title = "Effect of sets of {unit}s by strength"
     own_order = "In the order of the strengths"
     picture_name = "curve.png"
+    has_colours = False
     format_version = 3
     needed_details = ("curves", "strengths")
 
     def direction(self, scores: ScoreData) -> list[str]:
-        return ["The strength is 1 minus the gate, so 0 changes nothing.", *super().direction(scores)]
+        scale = "A strength of 0 changes nothing, 1 makes the whole change, 2 goes twice as far, and -1 the other way."
+        return [scale, *super().direction(scores)]
+
+    def first_chosen(self, scores: ScoreData) -> int:
+        return int(size(scores).argmax())
 
     def reasons_for_zeros(self, scores: ScoreData) -> list[str]:
         at_zero = ["the strength is 0"] if 0 in scores.details["strengths"] else []

@@ -1,7 +1,7 @@
 """Load a checkpoint's tokenizer, and hide the differences between `tokenizers` 0.2x and 1.0."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,10 @@ from .config import Setting
 from .recipes import TokenizerFiles
 
 Ids = tuple[int, ...]
+
+_NO_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+# A token may end one character and begin the next, so whole characters can lie this many tokens apart.
+_MOST_TOKENS_OF_BYTES = 16
 
 
 class Tokenizer:
@@ -88,6 +92,27 @@ class Tokenizer:
         """Return one token's text for display. It keeps the word-start marker `▁`, which decoding would drop."""
         piece = self._tokenizer.id_to_token(id_) or ""
         return piece if "▁" in piece else self.decode((id_,))
+
+    def spell_each(self, ids: Sequence[int]) -> list[str]:
+        """Return the text of each token in a sequence, for display.
+
+        A token may hold only some of a character's bytes, as is common in Chinese. Each such token is written as the
+        text that it makes with its neighbours, and its place among them: `猫(1/2)`, `猫(2/2)`.
+        """
+        texts: list[str] = []
+        while (start := len(texts)) < len(ids):
+            alone = self.spell(ids[start])
+            pieces = self._pieces_of_characters(ids[start:]) if _NO_CHARACTER in alone else []
+            texts += pieces or [alone]
+        return texts
+
+    def _pieces_of_characters(self, ids: Sequence[int]) -> list[str]:
+        """Label the fewest tokens at the start of `ids` that spell whole characters. There may be no such tokens."""
+        for count in range(2, min(len(ids), _MOST_TOKENS_OF_BYTES) + 1):
+            text = self.decode(tuple(ids[:count]))
+            if _NO_CHARACTER not in text:
+                return [f"{text}({number}/{count})" for number in range(1, count + 1)]
+        return []
 
     def __reduce__(self) -> tuple[type, tuple[Path, Mapping[str, Setting]]]:
         return Tokenizer, self._arguments

@@ -1,10 +1,12 @@
 """`headgate compare`."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from .._analysis.compare import compare
-from .._report import load_run, save_run
+from .._analysis.compare_words import COMMANDS
+from .._report import load_run, save_run, stored_command
 
 SUMMARY = "compare two stored runs: the second's effects minus the first's"
 EXAMPLE = "headgate compare zeroed patched --out difference"
@@ -24,5 +26,7 @@ def run(args: argparse.Namespace) -> None:
     folder = Path(args.out).expanduser()
     if folder.exists() and any(folder.samefile(Path(run).expanduser()) for run in args.runs):
         raise ValueError(f"{folder} is one of the runs that are compared: choose another --out")
+    commands = [stored_command(Path(run).expanduser()) for run in args.runs]
+    scores = replace(scores, details={**scores.details, COMMANDS: commands})
     save_run(scores, folder, command=args.command, overwrite=args.overwrite)
     print(f"{scores}\nwrote {folder / 'report.html'}")

@@ -161,7 +161,7 @@ class Job:
         sample = study.samples[0]
         tokens = sample.to_continue.tokens if self._generates else sample.prompt.tokens
         more = "... " if len(tokens) > _SHOWN_TOKENS else ""
-        pieces = [f"prompt {more}{study.spell(tokens[-_SHOWN_TOKENS:])}"]
+        pieces = [f"prompt {more}{study.spell(tokens)[-_SHOWN_TOKENS:]}"]
         for name, side in (("answer", sample.answers), ("wrong answer", sample.wrong_answers)):
             pieces += [f"{name} {[labels[ids[0]]] if labels else study.spell(ids)}" for ids in side]
         print(f"row {study.row_numbers[0]}:", ", ".join(pieces))

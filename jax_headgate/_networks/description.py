@@ -72,7 +72,7 @@ class ModelDescription:
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         """Return the text of each token."""
-        return list(map(self.tokenizer.spell, ids))
+        return self.tokenizer.spell_each(ids)
 
     def load(self, dtype: DTypeLike = "float32", shard: bool | None = None, memory: int | None = None) -> Network:
         network = self._placeholders(dtype)

@@ -14,7 +14,7 @@ def task_of(study: Study, tokens: list[str] | None) -> dict[str, object]:
 
     def shown(text: Text) -> str:
         if not isinstance(text, str):
-            text = f"tokens {list(text)}" if tokens is None else "".join(study.spell(text))
+            text = f"tokens {list(text)}" if tokens is None else study.model.tokenizer.decode(text)
         half = _MOST_CHARACTERS // 2
         return text if len(text) <= _MOST_CHARACTERS else f"{text[:half]}...{text[-half:]}"
 
@@ -35,4 +35,13 @@ def task_of(study: Study, tokens: list[str] | None) -> dict[str, object]:
         task["tokens"] = real_tokens[-_MOST_TOKENS:]
         prompt = study.spell(study.samples[0].prompt.tokens)
         task["named"] = {name: prompt[indices[0]] for name, indices in study.names.indices.items()}
+        if study.task == "seq2seq":
+            task["decoder_tokens"] = _decoder_tokens(study)[:_MOST_TOKENS]
     return task
+
+
+def _decoder_tokens(study: Study) -> list[list[object]]:
+    """List the position and the text of what the decoder reads for the first example's first answer."""
+    answer = next(iter(study.samples[0].answers), ())
+    texts = study.spell((study.start_token or 0, *answer[:-1]))
+    return [[position, text] for position, text in zip(study.positions[study.longest :], texts)]

@@ -1,4 +1,4 @@
-"""The values that `templates/effects.html` shows: a report's heatmaps, its table, and the most affected prompts."""
+"""The values that `templates/effects.html` shows: a report's heatmaps and its table."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,28 +7,24 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap, to_hex
 
-from .._scores import Scores, analysis_of, reading
+from .._scores import Scores, analysis_of
 from .._scores.axes import Grid, axes_of
-from .._scores.data import (
-    PROMPTS_SHOWN,
-    clip,
-    colour_limit,
-    exactly_zero,
-    margin,
-    most_affected,
-    size,
-    studied,
-)
+from .._scores.data import clip, exactly_zero, margin, signed, size, studied
 from .._scores.drawing import COLOURS
 from .._scores.intervals import ratio_interval, ratio_remark
 from .._scores.significance import FALSE_DISCOVERY_RATE
 
 _MOST_ROWS = 1000
 """The table has this many of the largest effects, and also any others that a heatmap shows."""
-_LONGEST_PROMPT, _SHORTEST_PROMPT, _MOST_CHARACTERS_OF_PROMPTS = 400, 40, 500_000
+_MOST_PRINTED_ZEROS = 5
+_STEPS_OF_LEGEND = 21
 _LIGHT = colormaps[COLOURS]
 # On a dark page, zero must be dark too.
 _DARK = LinearSegmentedColormap.from_list("dark", ["#ffb3a0", "#d6493f", "#2b2e33", "#3b8bd4", "#b5dcff"])
+_INTERVAL, _CORRECTED_P, _SHARE = "95% interval", "Corrected p", "Share of the gap"
+
+Cell = tuple[float, str]
+"""One cell of the table: the number to sort by, and the text to show."""
 
 
 class ThemeColours(NamedTuple):
@@ -36,9 +32,9 @@ class ThemeColours(NamedTuple):
     dark: str
 
     @classmethod
-    def at(cls, *places: float) -> "ThemeColours":
-        """List the colours at some places on the scale, which runs from 0 to 1."""
-        return cls(*(",".join(to_hex(theme(place)) for place in places) for theme in (_LIGHT, _DARK)))
+    def at(cls, share: float) -> "ThemeColours":
+        """Find the colours of an effect that is this share of the scale's limit, from -1 to 1."""
+        return cls(*(to_hex(theme((share + 1) / 2)) for theme in (_LIGHT, _DARK)))
 
 
 class EffectRow(NamedTuple):
@@ -48,25 +44,19 @@ class EffectRow(NamedTuple):
     cell: int
     """The index into `effect.flat`."""
     caption: str
-    effect: float
-    numbers: list[tuple[float, str]]
-    """For each column of numbers, the key to sort by and the text to show."""
+    place_by_name: int
+    effect: str
+    numbers: list[Cell]
     marks: dict[str, str]
     """The CSS classes that apply, with the words for each."""
+    note: str
     colours: ThemeColours | None
-
-    @property
-    def note(self) -> str:
-        marks = dict(self.marks)
-        if "noise" in marks:
-            marks.pop("weak", None)  # An effect that is within noise is never significant.
-        return ", ".join(marks.values())
 
 
 class Legend(NamedTuple):
     label: str
-    limit: float
-    scale: ThemeColours
+    ends: tuple[str, str]
+    steps: list[ThemeColours]
     sample: ThemeColours
     """The colour on which the marks are shown."""
     marks: dict[str, str]
@@ -75,32 +65,38 @@ class Legend(NamedTuple):
 class ListedEffects:
     """The effects that a page lists, in the order of its table."""
 
-    false_discovery_rate = FALSE_DISCOVERY_RATE
-
     def __init__(self, scores: Scores) -> None:
-        self._scores, self._analysis, self._axes = scores, analysis_of(scores), axes_of(scores)
-        self._limit, self._columns = colour_limit(scores), self._analysis.page_columns(scores)
-        self._margin, self._q = margin(scores).ravel(), self._analysis.q_values(scores).ravel()
-        self._is_noise, self._is_zero = self._analysis.within_noise(scores).ravel(), exactly_zero(scores).ravel()
+        analysis = analysis_of(scores)
+        self._scores, self._analysis, self._axes = scores, analysis, axes_of(scores)
+        self._margin, self._q = margin(scores).ravel(), analysis.q_values(scores).ravel()
+        self._is_noise, self._is_zero = analysis.within_noise(scores).ravel(), exactly_zero(scores).ravel()
         self._gaps = np.array(scores.details.get("gaps", ()))
-        self._has_shares = self._analysis.quantity is None and self._gaps.shape == scores.per_example.shape[-1:]
-        self.has_ratios = self._has_shares or "faithfulness" in scores.details
-        self.grids = [] if self._axes.as_bars else self._axes.grids()
+        self.grids = [] if self._axes.as_bars else analysis.page_grids(scores)
+        self.absent, self.title = analysis.absent, f"{analysis.value_heading}s"
 
         order, self.ordering = self._order()
-        order = order[(studied(scores) & self._axes.is_listed()).flat[order]]
+        order = order[(studied(scores) & analysis.is_in_table(scores)).flat[order]]
         is_shown = np.isin(order, [cell for grid in self.grids for cell in grid.cells.flat])
         is_shown[:_MOST_ROWS] = True
-        self.total = len(order)
-        self.rows = [self._row(number, cell) for number, cell in enumerate(order[is_shown].tolist())]
-        self._row_of_cell = {row.cell: row for row in self.rows}
+        cells, self.total = order[is_shown].tolist(), len(order)
+        effects = scores.effect.flat[cells]
+        self._limit = 1.0 if analysis.is_fraction else float(np.abs(effects[np.isfinite(effects)]).max(initial=0)) or 1
 
-        self.first_chosen = self._analysis.first_chosen(scores)
-        usual = self._axes.noun.capitalize(), self._analysis.value_word.capitalize(), "95% interval", "q"
-        self.headings = [*usual, *(column.heading for column in self._columns)]
-        if self._has_shares:
-            self.headings.append("Share of the gap")
-        self.headings.append("Note")
+        columns = self._columns(cells)
+        self.name_heading, self.headings = analysis.name_heading(scores), list(columns)
+        self.effect_column = 1 + self.headings.index(analysis.value_heading)
+        by_name = sorted(cells, key=lambda cell: self._axes.sort_key(self._axes.index_at(cell)))
+        places = {cell: place for place, cell in enumerate(by_name)}
+        self.rows = [
+            self._row(number, cell, places[cell], [column[number] for column in columns.values()])
+            for number, cell in enumerate(cells)
+        ]
+        self._row_of_cell = {row.cell: row for row in self.rows}
+        self.first_chosen = analysis.first_chosen(scores)
+        self.has_notes = any(row.note for row in self.rows)
+        n_zeros = int(self._is_zero[cells].sum())
+        # A curve's rows stay, since a row that is zero there is one of a series.
+        self.n_unprinted_zeros = n_zeros if n_zeros > _MOST_PRINTED_ZEROS and analysis.own_order is None else 0
 
     def lines_of(self, grid: Grid) -> Iterator[tuple[str, list[EffectRow | None]]]:
         """Yield the name and the cells of each line of a heatmap. A cell is `None` where there is no effect."""
@@ -111,35 +107,36 @@ class ListedEffects:
         marks = {name: words for row in self.rows for name, words in row.marks.items()}
         if "weak" in marks:
             marks["weak"] = "faded: not significant"
-        if not all(studied(self._scores).flat[grid.cells].all() for grid in self.grids):
-            marks["absent"] = "absent or not studied"
-        label, scale = self._analysis.scale_label(self._scores), ThemeColours.at(*np.linspace(0, 1, 11))
-        return Legend(label, self._limit, scale, ThemeColours.at(0.1), marks)
+        if any(None in rows for grid in self.grids for _, rows in self.lines_of(grid)):
+            marks["absent"] = self.absent
+        lowest = 0 if self._analysis.is_fraction else -1
+        ends = self._written(lowest * self._limit, 3), self._written(self._limit, 3)
+        steps = list(map(ThemeColours.at, np.linspace(lowest, 1, _STEPS_OF_LEGEND)))
+        return Legend(self._analysis.scale_label(self._scores), ends, steps, ThemeColours.at(-0.8), marks)
 
-    def most_affected(self) -> dict[str, object]:
-        """Collect the data for the script that fills the panel of the chosen effect.
-
-        For each row, `affected` has an `[example, effect, lines of attention]` for each of its most affected examples.
-        For each of those, `examples` has `[row number, prompt, baseline]`.
-        """
-        scores, affected = self._scores, []
-        per_example, attention = scores.per_example.reshape(scores.effect.size, -1), scores.details.get("attention", {})
-        for row in self.rows:
-            lines = attention.get(self._axes.name(self._axes.index_at(row.cell)), {})
-            examples = most_affected(scores, row.cell, PROMPTS_SHOWN)
-            affected.append([(i, f"{per_example[row.cell, i]:+.3g}", lines.get(str(i), [])) for i in examples])
-
-        used = sorted({example for entries in affected for example, _, _ in entries})
-        length = int(np.clip(_MOST_CHARACTERS_OF_PROMPTS // max(len(used), 1), _SHORTEST_PROMPT, _LONGEST_PROMPT))
-        labels, shown = reading.example_rows(scores), {}
-        for example in used:
-            number, prompt = labels[example]
-            shown[example] = (
-                number,
-                clip(prompt, length),
-                self._analysis.example_note(scores.baseline_per_example[example]),
+    def how_to_read(self) -> list[str]:
+        """Explain the columns of statistics that the table has."""
+        word, sentences = self._analysis.value_heading.lower(), []
+        if _INTERVAL in self.headings:
+            sentences.append(f"The 95% interval shows how far the {word} might differ on other examples (Student's t).")
+            if self._is_noise.any():
+                sentences.append("If it holds zero, the row is marked as within noise.")
+            if np.isnan(self._margin[[row.cell for row in self.rows]]).any():
+                sentences.append(
+                    "An estimate has no interval, nor has a value other than zero that is the same on every example."
+                )
+        if _CORRECTED_P in self.headings:
+            sentences.append(
+                "The corrected p allows for how many rows were tested (Benjamini and Hochberg). A row is significant "
+                f"if it is at most {FALSE_DISCOVERY_RATE}: of such rows, about {FALSE_DISCOVERY_RATE:.0%} or fewer are "
+                "expected to be chance."
             )
-        return {"affected": affected, "examples": shown}
+        if (_SHARE in self.headings and self._gaps.size) or "faithfulness" in self._scores.details:
+            sentences.append(
+                "In brackets after a ratio is its 95% interval (Fieller's), which is unbounded if the denominator may "
+                "be zero."
+            )
+        return sentences
 
     def _order(self) -> tuple[np.ndarray, str]:
         """Put the indices into `effect.flat` in order, and say what that order is."""
@@ -151,31 +148,67 @@ class ListedEffects:
             return np.lexsort((-sizes, is_estimate)), "Largest first, with estimates last"
         return np.argsort(-sizes, kind="stable"), "Largest first"
 
-    def _row(self, number: int, cell: int) -> EffectRow:
-        effect, half_width, q = (float(array.flat[cell]) for array in (self._scores.effect, self._margin, self._q))
-        low, high = effect - half_width, effect + half_width
-        numbers = [
-            (effect, f"{effect:+.4g}"),
-            (low, f"{low:+.3g} to {high:+.3g}" if np.isfinite(half_width) else "none"),
-            (q, f"{q:.2g}" if np.isfinite(q) else "none"),
-            *((column.numbers[cell], column.texts[cell]) for column in self._columns),
-        ]
-        if self._has_shares:
-            numbers.append(self._share(cell))
-        caption = clip(self._axes.caption(self._axes.index_at(cell)), 200)
-        colours = ThemeColours.at((effect / self._limit + 1) / 2) if np.isfinite(effect) else None
-        return EffectRow(number, cell, caption, effect, numbers, self._marks(cell), colours)
+    def _columns(self, cells: list[int]) -> dict[str, list[Cell]]:
+        """Make the columns of numbers, by their headings. A statistic that no row has is left out."""
+        scores, analysis = self._scores, self._analysis
+        own_columns = analysis.page_columns(scores)
 
-    def _share(self, cell: int) -> tuple[float, str]:
+        def own(leading: bool) -> dict[str, list[Cell]]:
+            chosen = [column for column in own_columns if column.leads == leading]
+            return {column.heading: [(column.numbers[i], column.texts[i]) for i in cells] for column in chosen}
+
+        columns = own(leading=True)
+        columns[analysis.value_heading] = [(effect, self._written(effect, 4)) for effect in scores.effect.flat[cells]]
+        if np.isfinite(self._margin[cells]).any():
+            columns[_INTERVAL] = list(map(self._interval, cells))
+        if np.isfinite(self._q[cells]).any():
+            columns[_CORRECTED_P] = [(q, f"{q:.2g}" if np.isfinite(q) else "none") for q in self._q[cells]]
+        columns |= own(leading=False)
+        if analysis.has_shares(scores):
+            columns[_SHARE] = list(map(self._share, cells))
+        return columns
+
+    def _written(self, value: float, digits: int) -> str:
+        return f"{value:.{digits}g}" if self._analysis.is_fraction else signed(value, digits)
+
+    def _interval(self, cell: int) -> Cell:
+        effect, half_width = self._scores.effect.flat[cell], self._margin[cell]
+        if not np.isfinite(half_width):
+            return np.nan, "none"
+        low, high = effect - half_width, effect + half_width
+        if self._analysis.is_fraction:
+            low, high = max(low, 0), min(high, 1)
+        return low, f"{self._written(low, 3)} to {self._written(high, 3)}"
+
+    def _share(self, cell: int) -> Cell:
         """Divide an effect by the gap between the two runs of patching, and write that with its interval."""
         scores, index = self._scores, self._axes.index_at(cell)
         share = float(scores.effect[index] / scores.details["gap"])
         text = f"{share:z.1%}"
-        # An estimate has an error that the spread of its examples does not show.
-        if scores.exact[index] and not self._is_zero[cell]:
+        # An estimate has an error that the spread of its examples does not show. Earlier releases stored only the mean
+        # of the gaps.
+        if scores.exact[index] and not self._is_zero[cell] and self._gaps.shape == scores.per_example.shape[-1:]:
             interval = ratio_interval(scores.per_example[index], self._gaps)
             text += ratio_remark(interval, scores.details["gap_interval"], "z.1%", brief=True)
         return share, text
+
+    def _row(self, number: int, cell: int, place_by_name: int, numbers: list[Cell]) -> EffectRow:
+        effect, index, marks = float(self._scores.effect.flat[cell]), self._axes.index_at(cell), self._marks(cell)
+        # An effect that is within noise is never significant, so that need not be said too.
+        notes = [words for name, words in marks.items() if name != "weak" or "noise" not in marks]
+        if (note := self._axes.note(index)) and note != self._analysis.value_heading.lower():
+            notes.insert(0, note)
+        return EffectRow(
+            number=number,
+            cell=cell,
+            caption=clip(self._axes.caption(index), 200),
+            place_by_name=place_by_name,
+            effect=self._written(effect, 3),
+            numbers=numbers,
+            marks=marks,
+            note=", ".join(notes),
+            colours=ThemeColours.at(effect / self._limit) if np.isfinite(effect) else None,
+        )
 
     def _marks(self, cell: int) -> dict[str, str]:
         is_zero = self._is_zero[cell]

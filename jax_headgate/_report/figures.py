@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from .._scores import Panel, Scores, analysis_of
+from .._scores import Panel, Scores
 from .._scores.drawing import legend_below
 from .._scores.plots import panels_of
 
-# The widths are in inches, and the font in points. At these sizes, the smallest text is 10 pixels high on a phone.
-_WIDTH, _GRAPH_WIDTH, _SMALLEST_FONT = 4.3, 6.2, 9
+# The width is in inches, and the font in points. At these sizes, the smallest text is 10 pixels high on a phone.
+_WIDTH, _SMALLEST_FONT = 4.3, 9
 _LABEL_LENGTH, _TICK_LENGTH = 32, 18
 
 
@@ -24,24 +24,18 @@ class Svg(NamedTuple):
     view_box: str
     body: Markup
     """The elements inside the `svg` element. Matplotlib has escaped their text."""
-    is_graph: bool
 
 
 def figures(scores: Scores) -> list[Svg]:
-    """Draw each panel of a result. A heatmap has none, since the page draws it as a table."""
-    panels = [*analysis_of(scores).page_panels(scores), *panels_of(scores)]
-    return [_as_svg(panel, str(number)) for number, panel in enumerate(panels)]
+    """Draw each panel of a result. A heatmap and a graph have none, since the page draws those itself."""
+    return [_as_svg(panel, str(number)) for number, panel in enumerate(panels_of(scores))]
 
 
 def _as_svg(panel: Panel, salt: str) -> Svg:
-    size = _WIDTH, max(0.75 * panel.height, panel.height - 1.8)
-    if panel.is_graph:
-        size = _GRAPH_WIDTH, panel.height
-    figure = Figure(figsize=size, layout="constrained")
+    figure = Figure(figsize=(_WIDTH, max(0.75 * panel.height, panel.height - 1.8)), layout="constrained")
     ax = figure.subplots()
     panel.draw(ax)
-    if not panel.is_graph:
-        _narrow(figure, ax)
+    _narrow(figure, ax)
     for artist in figure.findobj():
         artist.set_gid(None)  # It would become an id, which the page may have too.
     for text in figure.findobj(Text):
@@ -53,7 +47,7 @@ def _as_svg(panel: Panel, salt: str) -> Svg:
         figure.savefig(buffer, format="svg", transparent=True, dpi=200)
     opening, _, body = buffer.getvalue().partition("</metadata>")
     view_box = re.findall(r'viewBox="([^"]*)"', opening)[0]
-    return Svg(view_box, Markup(body.rstrip().removesuffix("</svg>")), panel.is_graph)
+    return Svg(view_box, Markup(body.rstrip().removesuffix("</svg>")))
 
 
 def _narrow(figure: Figure, ax: Axes) -> None:
@@ -69,7 +63,7 @@ def _narrow(figure: Figure, ax: Axes) -> None:
         lines = [wrapped(tick, _TICK_LENGTH) for tick in ticks]
         ax.set_yticklabels(lines, parse_math=False, usetex=False)
         figure.set_figheight(figure.get_figheight() + 0.12 * len(lines) * max(line.count("\n") for line in lines))
-    if ax.get_legend() is not None:
-        handles, labels = ax.get_legend_handles_labels()
-        legend_below(ax, handles, labels)
+    if (legend := ax.get_legend()) is not None:
+        labels = [text.get_text() for text in legend.get_texts()]
+        legend_below(ax, legend.legend_handles, labels)
         figure.set_figheight(figure.get_figheight() + 0.2 * len(labels))

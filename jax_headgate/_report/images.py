@@ -13,7 +13,7 @@ from .._scores.over_images import attention_over_images, effects_over_images
 
 _TEMPLATE = """
 {% for caption, key, overlays in groups %}
-<p class="hint">{{ caption }}. {{ key }}</p>
+<p class="hint">{{ caption }}. {{ key | unbroken }}</p>
 <div class="overlays">
 {% for title, note, image, png in overlays %}
 <figure><div><span class="{{ image }}"></span>

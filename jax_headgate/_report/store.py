@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from .._analysis.attention_lines import ATTENTION, FIRST_POSITIONS
 from .._analysis.attention_summary import with_attention_summary
 from .._analysis.provenance import PROVENANCE
 from .._experiment import Experiment
@@ -26,11 +27,12 @@ from .._support.memory import is_out_of_memory
 from .._support.terminal import inert_line
 from .._version import FORMAT_VERSION
 from .archive import as_json, format_version, pack, unpack
+from .folders import without_folders
 
 _FILES_OF_EVERY_RUN = ("run.json", "scores.npz", "heads.csv", "report.html")
 RUN_FILES = (*_FILES_OF_EVERY_RUN, "heatmap.png", "effects.png")
 """The names that a run of any analysis may write. An analysis may have a picture and other files of its own."""
-_OF_ATTENTION = "attention", ATTENTION_DETAIL
+_OF_ATTENTION = ATTENTION, FIRST_POSITIONS, ATTENTION_DETAIL
 
 
 @public()
@@ -113,8 +115,12 @@ def redraw(folder: Path) -> None:
         scores = load_run(folder)
         if not (folder / "heads.csv").exists():
             _write(folder, _tables(scores))
-        command = json.loads((folder / "run.json").read_bytes()).get("command")
-        _write(folder, _picture(scores) | _page(scores, command))
+        _write(folder, _picture(scores) | _page(scores, stored_command(folder)))
+
+
+def stored_command(folder: Path) -> str | None:
+    """Return the command of a run that `load_run` has opened. A run from Python may have none."""
+    return json.loads((folder / "run.json").read_bytes()).get("command")
 
 
 def stored_files(folder: Path) -> list[str]:
@@ -164,7 +170,8 @@ def load_run(folder: str | os.PathLike[str]) -> Scores:
 def _picture(scores: Scores) -> dict[str, bytes]:
     from .._scores.plots import png  # This loads matplotlib, which `import jax_headgate` must not.
 
-    return {analysis_of(scores).picture_file(scores): png(scores.plot())}
+    shown, _ = without_folders(scores, None)
+    return {analysis_of(scores).picture_file(scores): png(shown.plot())}
 
 
 def _page(scores: Scores, command: str | None) -> dict[str, bytes]:

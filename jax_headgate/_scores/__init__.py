@@ -5,7 +5,7 @@ kind of result, and takes its usual words from `reading` and `sentences`. `summa
 and the analysis, and `scores` puts it all behind one class.
 """
 
-from .analysis import Analysis, Column, Section, analysis_named, analysis_of, register
+from .analysis import Analysis, Column, EarlierRun, Section, analysis_named, analysis_of, register
 from .data import ScoreData
 from .drawing import Panel
 from .reading import Finding, non_finite
@@ -14,6 +14,7 @@ from .scores import Scores
 __all__ = [
     "Analysis",
     "Column",
+    "EarlierRun",
     "Finding",
     "Panel",
     "ScoreData",

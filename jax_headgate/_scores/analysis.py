@@ -5,7 +5,7 @@ which is found by the name that the result records.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from .._metrics import Metric, metric_of
 from .._parts import Layout
 from .._version import FORMAT_VERSION
 from . import reading, sentences, significance
-from .axes import axes_of
+from .axes import Grid, axes_of
 from .columns import Columns
-from .data import ScoreData, is_measured, within_noise
+from .data import ScoreData, is_measured, signed, within_noise
 from .drawing import Panel
+from .graph import EdgeGraph
 from .reading import Finding
 
 FileWriter = Callable[[ScoreData], bytes | None]
@@ -44,6 +45,22 @@ class Column(NamedTuple):
     numbers: Sequence[float]
     """What the column is sorted by."""
     texts: Sequence[str]
+    leads: bool = False
+    """Whether it comes before the column of effects. Otherwise it follows their statistics."""
+
+    @classmethod
+    def of_effects(cls, heading: str, effects: np.ndarray) -> "Column":
+        """Make a leading column of the effects that the result's own were computed from."""
+        numbers = effects.ravel().tolist()
+        return cls(heading, numbers, [signed(number, 4) for number in numbers], leads=True)
+
+
+class EarlierRun(NamedTuple):
+    """A run that a result was made from, which must be reproduced first."""
+
+    words: str
+    command: str | None
+    settings: Mapping[str, Any]
 
 
 class Analysis:
@@ -63,6 +80,12 @@ class Analysis:
     """How an effect is computed, in few enough words for the label of an axis."""
     quantity: str | None = None
     """What `effect` holds, if nothing was ablated and so it is not a change in the metric."""
+    is_fraction: bool = False
+    """Whether `effect` holds numbers from 0 to 1. They then have no sign, and that range is their scale."""
+    has_colours: bool = True
+    """Whether the plot shows an effect's sign as red or blue. A curve does not."""
+    absent: str = "absent or not studied"
+    """What a grey cell of a heatmap means."""
     needed_details: tuple[str, ...] = ()
     """The details that its words, plot and files cannot do without. A result that a user built may lack them, and is
     then shown as a plain table of effects. `findings` is still asked, so it must not count on them."""
@@ -98,11 +121,15 @@ class Analysis:
     def opening(self, scores: ScoreData) -> list[str]:
         """Write a paragraph each on the model and its task, on what was done, and on how it was measured."""
         task = [sentences.model(scores), *sentences.example(scores)]
-        method = sentences.replacement(scores, self.what_was_ablated(scores))
+        method = [*sentences.what_parts_are(scores), *self.method(scores)]
         measure = [reading.with_unit(self.meaning, scores), *self.direction(scores)]
         if self.has_baseline(scores):
             measure = sentences.baseline(scores, self.metric(scores)) + measure
         return [" ".join(paragraph) for paragraph in (task, method, measure) if paragraph]
+
+    def method(self, scores: ScoreData) -> list[str]:
+        """Say what was done to the model."""
+        return sentences.replacement(scores, self.what_was_ablated(scores))
 
     def what_was_ablated(self, scores: ScoreData) -> str:
         """Fill in `ablated` for this result."""
@@ -112,15 +139,19 @@ class Analysis:
         """Say what the sign of an effect means."""
         if self.quantity is not None:
             return []
-        return [sentences.direction(scores, self.metric(scores))]
+        return [sentences.direction(scores, self.metric(scores), self.has_colours)]
 
     def conclusion(self, scores: ScoreData) -> str:
         """Say what was found. By default, that is which effects are largest, and how many are significant."""
-        return sentences.largest(scores, self.q_values(scores), self.value_word)
+        return sentences.largest(scores, self.q_values(scores), self.value_word, self.has_shares(scores))
 
     def findings(self, scores: ScoreData) -> list[Finding]:
         """List the details that are worth a line of their own."""
         return reading.gap_found(scores)
+
+    def explanations(self, scores: ScoreData) -> list[str]:
+        """Write a paragraph on each term of the findings or of the table that the opening has not explained."""
+        return sentences.gap(scores, self.has_shares(scores)) if self.quantity is None else []
 
     def reasons_for_zeros(self, scores: ScoreData) -> list[str]:
         """List the ways in which an effect can be exactly zero. With none, the report does not remark on zeros."""
@@ -129,6 +160,14 @@ class Analysis:
     def sections(self, scores: ScoreData) -> list[Section]:
         """List the report's sections that other analyses do not have."""
         return []
+
+    def earlier_runs(self, scores: ScoreData) -> list[EarlierRun]:
+        """List the runs that this result was made from."""
+        return []
+
+    def examples_heading(self, scores: ScoreData) -> str | None:
+        """Write the heading of the examples that a report lists for the chosen effect. With `None`, it lists none."""
+        return f"The {sentences.input_noun(scores)}s that it affects most"
 
     def example_note(self, baseline: float) -> str:
         """Describe one example's entry in `baseline_per_example`, for the report's list of the most affected."""
@@ -142,6 +181,21 @@ class Analysis:
     """Whether `Scores.top` leaves estimates out, and the report lists them last."""
     own_order: str | None = None
     """If effects are listed as they are stored, and not by size, this phrase says what that order is."""
+
+    value_heading: str = "Effect"
+    """The heading of the report's column for `effect`. An analysis with a `quantity` names that."""
+
+    def name_heading(self, scores: ScoreData) -> str:
+        """Return the heading of the report's column of names."""
+        return axes_of(scores).noun.capitalize()
+
+    def is_in_table(self, scores: ScoreData) -> np.ndarray:
+        """Mark the effects that the report's table and heatmap may show."""
+        return axes_of(scores).is_listed()
+
+    def has_shares(self, scores: ScoreData) -> bool:
+        """Whether the report gives each effect as a share of the gap between the two runs of patching."""
+        return self.quantity is None and bool(scores.details.get("gap"))
 
     def first_chosen(self, scores: ScoreData) -> int:
         """Return the row of the report's table that is chosen when the page opens."""
@@ -165,9 +219,13 @@ class Analysis:
         """List the panels of the plot, from the top. With none, the plot is a heatmap or bars, as the axes suit."""
         return []
 
-    def page_panels(self, scores: ScoreData) -> list[Panel]:
-        """List the panels that only the report has, above the plot."""
-        return []
+    def page_grids(self, scores: ScoreData) -> list[Grid]:
+        """Arrange the effects for the report's heatmaps."""
+        return axes_of(scores).grids()
+
+    def graph(self, scores: ScoreData) -> EdgeGraph | None:
+        """Return the edges to draw as a graph, if the result has any."""
+        return None
 
     # These methods decide the statistics.
 
@@ -234,6 +292,7 @@ class _WithoutDetails(Analysis):
         self._analysis = analysis
         self.name, self.title, self.quantity = analysis.name, analysis.title, analysis.quantity
         self.ablated, self.meaning, self.contrast = analysis.ablated, analysis.meaning, analysis.contrast
+        self.value_heading = analysis.value_heading
         self.format_version, self.bulky_details = analysis.format_version, analysis.bulky_details
 
     def findings(self, scores: ScoreData) -> list[Finding]:

@@ -1,9 +1,10 @@
 """One small class for each kind of axes that effects can have. Figures, tables and the page all ask it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from .intervention import intervention_of, reworded
 Index = tuple[int, ...]
 
 _MOST_ROWS, _MOST_POSITIONS = 32, 48
+# Only a position can be negative.
+_NUMBER_IN_NAME = re.compile(r"((?:(?<=@)-)?[0-9]{1,18})")
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,12 @@ class EffectAxes(ABC):
         """Return the name of an effect, with a description if the name alone says too little."""
         return self.name(index)
 
+    def sort_key(self, index: Index) -> Any:
+        """Return what a table sorts names by. The numbers in them count as numbers, so 9.6 comes before 9.10."""
+        pieces: list[Any] = _NUMBER_IN_NAME.split(self.caption(index))
+        pieces[1::2] = map(int, pieces[1::2])
+        return pieces
+
     def owner(self, index: Index) -> str:
         """Return the words that come before an effect's caption in a sentence."""
         return self.noun
@@ -136,6 +145,12 @@ class Heads(EffectAxes):
 
     def find(self, name: str) -> Index:
         return self.scores.layout.index(name)
+
+    def owner(self, index: Index) -> str:
+        return HEAD.name if part_of(self.scores.layout.layers[index[0]]) is HEAD else self.noun
+
+    def sort_key(self, index: Index) -> Index:
+        return index
 
     def columns(self, entries: Sequence[Index]) -> Columns:
         return gate_columns(self.scores.layout, entries)
@@ -190,6 +205,9 @@ class HeadsByPosition(EffectAxes):
         if position not in labels:
             raise ValueError(f"name a position too, as in '{Name(head, labels[-1])}'")
         return *self.scores.layout.index(head), labels.index(position)
+
+    def sort_key(self, index: Index) -> Index:
+        return index
 
     def columns(self, entries: Sequence[Index]) -> Columns:
         positions = list(map(position_cell, self.scores.labels))

@@ -115,6 +115,15 @@ def colour_limit(scores: ScoreData) -> float:
     return float(np.abs(scores.effect[np.isfinite(scores.effect)]).max(initial=0)) or 1.0
 
 
+def signed(value: float, digits: int) -> str:
+    """Write a number with its sign, which zero does not have.
+
+    >>> signed(0.12345, 3), signed(-2.0, 3), signed(-0.0, 3)
+    ('+0.123', '-2', '0')
+    """
+    return f"{value:+.{digits}g}" if value else "0"
+
+
 def clip(text: str, length: int) -> str:
     """Shorten a long text in its middle, since the end of a prompt or of a path matters most."""
     start = length // 3

@@ -20,8 +20,6 @@ class Panel(NamedTuple):
     draw: Callable[["Axes"], object]
     height: float
     """The height in inches."""
-    is_graph: bool = False
-    """Whether it is a graph of nodes, which a report must not squeeze."""
 
 
 def drawable(text: str) -> str:
@@ -38,4 +36,5 @@ def legend_below(ax: "Axes", handles: Sequence[Any], labels: Sequence[str]) -> N
 
     under = offset_copy(ax.transAxes, ax.figure.figure, y=-34, units="points")
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0, 0), "bbox_transform": under}
-    ax.legend(handles, labels, frameon=False, fontsize=8, borderaxespad=0, **place)
+    for text in ax.legend(handles, labels, frameon=False, fontsize=8, borderaxespad=0, **place).get_texts():
+        text.set(**LITERAL)

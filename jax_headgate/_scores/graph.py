@@ -1,109 +1,139 @@
-"""Draw edges as a graph, by layer. Importing this loads matplotlib and NetworkX."""
+"""The measured edges of a result as a graph, and which of them a drawing shows.
 
+A drawing has room for a few dozen edges. The largest alone would leave nodes that nothing feeds, or that feed nothing.
+So each edge is taken together with a path from `embed` to its sender, and one from its receiver to `out`:
+
+    edges, largest first    drawn after each
+    8.6->q.9.9              embed->v.8.6, 8.6->q.9.9, 9.9->out
+    7.9->q.9.9              those, with embed->v.7.9 and 7.9->q.9.9
+"""
+
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-import networkx
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patches import FancyArrowPatch
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from .._parts import Layout, Unit, units_of
 from .._parts.attention import KEY, QUERY, VALUE
-from .._parts.stream import EMBEDDING, MLP, OUTPUT
-from .drawing import BLUE, MARK, RED
+from .._parts.stream import EMBEDDING, OUTPUT
+
+HEAD_INPUTS = QUERY.name, KEY.name, VALUE.name
+ONLY_INPUT = "in"
+"""The input of an MLP or of the output, which have just one."""
+
+# On a path, an edge whose effect is zero counts as one that has this share of the largest effect.
+_LEAST_SHARE = 1e-6
 
 
-class _Stroke(NamedTuple):
-    dashes: Any
-    bend: float
-    """Edges between the same two nodes bend differently, so that they do not hide each other."""
+class Edge(NamedTuple):
+    name: str
+    sender: str
+    receiver: str
+    """The node that reads it, such as `9.9` for the edge `8.6->q.9.9`."""
+    input: str
+    """Which input of that node reads it: one of `HEAD_INPUTS`, or `ONLY_INPUT`."""
+    effect: float
+
+    @property
+    def size(self) -> float:
+        return abs(self.effect) if math.isfinite(self.effect) else 0.0
 
 
-_STROKE_INTO = {QUERY: _Stroke((0, (4, 2)), 0.2), KEY: _Stroke((0, (1, 1.5)), -0.2), VALUE: _Stroke("-", 0.08)}
-_PLAIN_STROKE = _Stroke("-", -0.1)
+@dataclass(frozen=True)
+class EdgeGraph:
+    """Some edges of a model, each with the effect of changing it alone."""
+
+    layout: Layout
+    effects: Mapping[str, float]
+    most_drawn: int
+    is_circuit: bool
+    """Whether these edges are all that is kept of the model. Otherwise they are all that was measured."""
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        """The edges, with the largest effect first."""
+        edges = []
+        for name, (sender, receiver) in self._ends.items():
+            read_by = receiver.part.name if receiver.part.belongs_to_head else ONLY_INPUT
+            edges.append(Edge(name, sender.name, receiver.owner.name, read_by, self.effects[name]))
+        return sorted(edges, key=lambda edge: -edge.size)
+
+    @cached_property
+    def inputs(self) -> dict[str, tuple[str, ...]]:
+        """The inputs of each node that has an edge, in the order in which the model computes the nodes."""
+        nodes = {end.owner.name: end.owner for ends in self._ends.values() for end in ends}
+        inputs = {}
+        for node in sorted(nodes.values(), key=_turn):
+            if node.part is EMBEDDING:
+                inputs[node.name] = tuple[str, ...]()
+            else:
+                inputs[node.name] = HEAD_INPUTS if node.part.belongs_to_head else (ONLY_INPUT,)
+        return inputs
+
+    @cached_property
+    def drawn(self) -> list[Edge]:
+        """The edges that a drawing shows, with the largest effect first."""
+        drawn: set[Edge] = set()
+        joined: set[str] = set()
+        towards_embed, towards_out = self._best_steps(backwards=True), self._best_steps(backwards=False)
+        for edge in self.edges:
+            if not (edge.size or self.is_circuit):
+                break
+            before, after = _path(edge.sender, towards_embed, joined), _path(edge.receiver, towards_out, joined)
+            added = {*before, edge, *after} - drawn
+            if drawn and len(drawn) + len(added) > self.most_drawn:
+                break
+            drawn |= added
+            # Each of these nodes now has its paths in both directions, as far as any were measured.
+            joined |= {node for each in added for node in (each.sender, each.receiver)}
+        return [edge for edge in self.edges if edge in drawn]
+
+    @cached_property
+    def loose_ends(self) -> set[str]:
+        """The drawn nodes that lack an input or an output, because no such edge was measured."""
+        senders, receivers = {edge.sender for edge in self.drawn}, {edge.receiver for edge in self.drawn}
+        return (senders ^ receivers) - {EMBEDDING.name, OUTPUT.name}
+
+    @cached_property
+    def _ends(self) -> dict[str, tuple[Unit, ...]]:
+        return {name: units_of(self.layout, *self.layout.index(name)) for name in self.effects}
+
+    def _best_steps(self, backwards: bool) -> dict[str, tuple[Edge, str]]:
+        """Give each node the first edge of its best path to `out`, or back to `embed`, and the node that it leads to.
+
+        The best path has few edges, and large ones. A path that stops short is taken only if there is no other.
+        """
+        choices: dict[str, list[tuple[Edge, str]]] = {node: [] for node in self.inputs}
+        for edge in self.edges:
+            start, end = (edge.receiver, edge.sender) if backwards else (edge.sender, edge.receiver)
+            choices[start].append((edge, end))
+        goal = EMBEDDING.name if backwards else OUTPUT.name
+        largest = max((edge.size for edge in self.edges), default=0) or 1.0
+
+        # A cost says first whether the path stops short, and then how long it is.
+        costs: dict[str, tuple[bool, float]] = {}
+        steps = {}
+        for node in self.inputs if backwards else reversed(self.inputs):
+            costs[node] = node != goal, 0.0
+            for edge, end in choices[node]:
+                stops_short, length = costs[end]
+                cost = stops_short, length + 1 - math.log(max(edge.size / largest, _LEAST_SHARE))
+                if node not in steps or cost < costs[node]:
+                    costs[node], steps[node] = cost, (edge, end)
+        return steps
 
 
-def draw_graph(ax: Axes, layout: Layout, effects: Mapping[str, float], most: int, ablating: str) -> None:
-    """Draw the `most` edges with the largest effects. Colour shows the sign, width the size and dashes the receiver.
-
-    `ablating` is the word for what was done to each edge.
-    """
-    finite = [name for name, effect in effects.items() if np.isfinite(effect)]
-    shown = sorted(finite, key=lambda name: -abs(effects[name]))[:most]
-    ax.set_axis_off()
-    if not shown:
-        return
-
-    ends = {name: units_of(layout, *layout.index(name)) for name in shown}
-    nodes = {end.owner.name: end.owner for pair in ends.values() for end in pair}
-    places = _places(networkx.Graph([(sender.name, receiver.owner.name) for sender, receiver in ends.values()]), nodes)
-    boxes = {}
-    for node, place in places.items():
-        fill = "#e4e4e4" if nodes[node].part.is_whole else "white"
-        box = {"boxstyle": "round,pad=0.25", "facecolor": fill, "edgecolor": MARK}
-        boxes[node] = ax.text(*place, node, ha="center", va="center", fontsize=8, bbox=box, color="black", zorder=3)
-
-    largest = abs(effects[shown[0]]) or 1.0
-    for name in reversed(shown):
-        (sender, receiver), strength = ends[name], (abs(effects[name]) / largest) ** 0.5
-        stroke = _STROKE_INTO.get(receiver.part, _PLAIN_STROKE)
-        arrow = FancyArrowPatch(
-            places[sender.name],
-            places[receiver.owner.name],
-            arrowstyle="-|>",
-            connectionstyle=f"arc3,rad={stroke.bend}",
-            patchA=boxes[sender.name].get_bbox_patch(),
-            shrinkB=9,
-            mutation_scale=8,
-            color=RED if effects[name] < 0 else BLUE,
-            linewidth=0.4 + 3.2 * strength,
-            linestyle=stroke.dashes,
-            alpha=0.45 + 0.5 * strength,
-            gid=name,
-        )
-        ax.add_patch(arrow)
-
-    x, y = np.array(list(places.values())).T
-    ax.set(xlim=(x.min() - 0.9, x.max() + 0.9), ylim=(y.min() - 0.6, y.max() + 0.6))
-    drawn = f"An edge's width shows the effect of {ablating} it"
-    if len(shown) < len(effects):
-        drawn = f"The {len(shown)} of {len(effects):,} edges with the largest effects"
-    ax.set_title(f"{drawn}; the widest is {effects[shown[0]]:+.3g}", fontsize=9)
-    keys = {
-        f"{ablating} lowers the metric": Line2D([], [], color=RED),
-        "raises it": Line2D([], [], color=BLUE),
-        "into q": Line2D([], [], color=MARK, linestyle=_STROKE_INTO[QUERY].dashes),
-        "into k": Line2D([], [], color=MARK, linestyle=_STROKE_INTO[KEY].dashes),
-        "into v, an MLP or out": Line2D([], [], color=MARK),
-    }
-    ax.legend(keys.values(), keys, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, frameon=False, fontsize=8)
+def _path(node: str, steps: Mapping[str, tuple[Edge, str]], joined: set[str]) -> list[Edge]:
+    """Follow `steps` from a node, until they end or reach a node that is already `joined`."""
+    path = []
+    while node not in joined and node in steps:
+        edge, node = steps[node]
+        path.append(edge)
+    return path
 
 
-def _places(graph: networkx.Graph, units: Mapping[str, Unit]) -> dict[str, tuple[float, float]]:
-    """Give each layer's heads a row, and each MLP a row of its own on the left. Joined heads are drawn close by."""
-    springs = networkx.spring_layout(graph, seed=0)
-    # Placing nodes by their rank gives the crowded middle of a circuit as much room as its outskirts.
-    order = sorted(graph, key=lambda node: springs[node][0])
-    along = dict(zip(order, np.linspace(-1, 1, len(order))))
-    rows: dict[float, list[str]] = {}
-    for node in sorted(order, key=lambda node: _depth(units[node])):
-        rows.setdefault(_depth(units[node]), []).append(node)
-
-    grid = networkx.multipartite_layout(graph, dict(enumerate(rows.values())), align="horizontal")
-    # This is the distance between rows, and also that between the nodes of one row.
-    spacing = np.ptp([place[1] for place in grid.values()]) / (len(rows) - 1)
-    places: dict[str, tuple[float, float]] = {}
-    for level, nodes in enumerate(rows.values()):
-        # Rows of one or two nodes would all stand on the middle line, where edges that skip them would cross them.
-        shift = 2.5 * np.mean([along[node] for node in nodes])
-        if units[nodes[0]].part is MLP:
-            shift = -4 - 0.5 * (level % 3)
-        places |= {node: (1.2 * grid[node][0] / spacing + shift, grid[node][1] / spacing) for node in nodes}
-    return places
-
-
-def _depth(node: Unit) -> float:
-    depths = {EMBEDDING: -1, MLP: node.layer.index + 0.5, OUTPUT: np.inf}
-    return depths.get(node.part, node.layer.index)
+def _turn(node: Unit) -> tuple[float, bool, int]:
+    """Order the nodes as the model computes them. A layer's heads come before its MLP."""
+    layer = {EMBEDDING: -1, OUTPUT: math.inf}.get(node.part, node.layer.index)
+    return layer, node.part.is_whole, node.number

@@ -16,7 +16,7 @@ from .drawing import BLANK, COLOURS, FADED, LITERAL, MARK, RED, drawable, legend
 from .significance import FALSE_DISCOVERY_RATE
 
 _NOISE = "within noise (95% interval holds 0)"
-_FADED = f"faded: not significant (q > {FALSE_DISCOVERY_RATE})"
+_FADED = f"faded: not significant (corrected p > {FALSE_DISCOVERY_RATE})"
 _CORNERS = np.array([(-0.5, -0.5), (-0.5, 0.5), (0.5, 0.5), (0.5, -0.5)])
 
 
@@ -32,17 +32,23 @@ def draw_heatmap(
     axes: Sequence[Axes], scores: ScoreData, vmax: float | None, beside: Axes | None, whole_figure: bool
 ) -> None:
     """Draw a grid in each of `axes`. The colour bar goes `beside` the axes that hold them, if there are such."""
-    limit, figure = vmax or colour_limit(scores), axes[0].figure
+    analysis, figure = analysis_of(scores), axes[0].figure
+    limit = vmax or colour_limit(scores)
+    colours, lowest = COLOURS, -limit
+    if analysis.is_fraction:
+        colours, lowest, limit = "Blues", 0, vmax or 1
     legend: dict[str, Any] = {}
     for ax, grid in zip(axes, axes_of(scores).grids()):
         values = np.ma.masked_invalid(scores.effect.flat[grid.cells])
-        image = ax.imshow(values, COLOURS, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
+        image = ax.imshow(values, colours, vmin=lowest, vmax=limit, aspect="auto", interpolation="nearest")
         _label(ax, grid)
         legend |= _mark(ax, grid, scores)
 
-    extend = "both" if colour_limit(scores) > limit else "neither"
+    extend = "neither"
+    if colour_limit(scores) > limit:
+        extend = "max" if analysis.is_fraction else "both"
     bar = figure.colorbar(image, ax=beside or list(axes), pad=0.02, aspect=30, extend=extend)
-    bar.set_label(drawable(analysis_of(scores).scale_label(scores)), fontsize=8, **LITERAL)
+    bar.set_label(drawable(analysis.scale_label(scores)), fontsize=8, **LITERAL)
     bar.ax.tick_params(labelsize=8)
     if legend and whole_figure:
         figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False, fontsize=8)
@@ -54,7 +60,7 @@ def _mark(ax: Axes, grid: Grid, scores: ScoreData) -> dict[str, Any]:
     """Draw what is known of each cell besides its effect. Return the legend's entries for those marks."""
     known, legend = studied(scores), dict[str, Any]()
     if not known.flat[grid.cells].all():
-        legend["absent or not studied"] = Patch(color=BLANK)
+        legend[analysis_of(scores).absent] = Patch(color=BLANK)
     estimated, weak = known & ~scores.exact, analysis_of(scores).q_values(scores) > FALSE_DISCOVERY_RATE
     if len(at := _cells(weak | estimated, grid)):
         veil: dict[str, Any] = {"facecolor": "white", "alpha": 1 - FADED, "linewidth": 0}

@@ -16,7 +16,7 @@ import math
 import re
 from collections.abc import Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._metrics import Metric
 from .data import ScoreData
@@ -94,12 +94,15 @@ class Intervention(NamedTuple):
         return _POSITIVE if metric.higher_is_better == self.gives_more else _NEGATIVE
 
 
+def settings_of_run(scores: ScoreData) -> Mapping[str, Any]:
+    """Return a run's settings. A comparison holds those of two runs, and the first stands for both."""
+    first = scores.settings.get("first")
+    return first if isinstance(first, Mapping) else scores.settings
+
+
 def intervention_of(scores: ScoreData) -> Intervention:
     """Read from a result what its run did. The settings of a result that a user built may hold anything."""
-    settings = scores.settings
-    if isinstance(settings.get("first"), Mapping):
-        # A comparison holds the settings of two runs, which both restore or both do not.
-        settings = settings["first"]
+    settings = settings_of_run(scores)
     restores, scale = bool(settings.get("restore")), settings.get("scale")
     steering = "steering" in settings
     if "gate_range" in scores.details:

@@ -14,7 +14,9 @@ from .analysis import analysis_of
 from .axes import axes_of
 from .data import ScoreData, margin
 from .drawing import COLOURS, FADED, LITERAL, MARK, Panel, drawable
+from .graph_plot import graph_panel
 from .heatmap import draw_heatmap, heatmap_size
+from .intervention import intervention_of
 from .over_images import effects_over_images
 from .significance import FALSE_DISCOVERY_RATE
 
@@ -36,7 +38,7 @@ def plot(scores: ScoreData, ax: Axes | Sequence[Axes] | None = None, vmax: float
     if vmax is not None and not 0 < vmax < np.inf:
         raise ValueError(f"vmax must be a positive number, not {vmax}")
     over_images = [overlays.panel() for overlays in effects_over_images(scores, vmax)]
-    if panels := over_images or panels_of(scores, vmax):
+    if panels := over_images or [*_circuit_panels(scores), *panels_of(scores, vmax)]:
         return _plot_panels(scores, panels, ax)
     return _plot_heatmap(scores, ax, vmax)
 
@@ -49,6 +51,14 @@ def panels_of(scores: ScoreData, vmax: float | None = None) -> list[Panel]:
         return panels
     [grid] = axes.grids()
     return [Panel(partial(_bars, scores=scores, vmax=vmax), 2.2 + 0.28 * len(grid.rows))]
+
+
+def _circuit_panels(scores: ScoreData) -> list[Panel]:
+    """Draw a circuit of edges as a graph, which goes above its curve. A sweep's graph is only in its report."""
+    graph = analysis_of(scores).graph(scores)
+    if graph is None or not graph.is_circuit:
+        return []
+    return [graph_panel(graph, intervention_of(scores).verb.gerund)]
 
 
 def _plot_panels(scores: ScoreData, panels: list[Panel], given: Axes | Sequence[Axes] | None) -> Figure:
@@ -113,7 +123,8 @@ def _bars(ax: Axes, scores: ScoreData, vmax: float | None) -> None:
         colour = colormaps[COLOURS](0.2 if effect < 0 else 0.8)
         opacity = FADED if weak[i] else 1
         fill = "none" if noise[i] else (colour, opacity)
-        ax.barh(y, effect, 0.6, facecolor=fill, edgecolor=colour, hatch=None if scores.exact[i] else "///")
+        # Some PDF readers drop hatching, so an estimate has a dashed outline.
+        ax.barh(y, effect, 0.6, facecolor=fill, edgecolor=colour, linestyle="-" if scores.exact[i] else "--")
         if np.isfinite(margins[i]):
             ax.errorbar(effect, y, xerr=margins[i], color=MARK, capsize=3, linewidth=1)
     ax.use_sticky_edges = False
@@ -127,7 +138,7 @@ def _bars(ax: Axes, scores: ScoreData, vmax: float | None) -> None:
         "whiskers: 95% interval": np.isfinite(margins[sets]),
         "hollow: within noise": noise[sets],
         "faded: not significant": (weak & scores.exact & ~noise)[sets],
-        "hatched: estimated": ~scores.exact[sets],
+        "dashed: estimated": ~scores.exact[sets],
     }
     key = "; ".join(words for words, applies in keys.items() if applies.any())
     ax.set_xlabel(f"{drawable(analysis.scale_label(scores))}\n{key}", **LITERAL)

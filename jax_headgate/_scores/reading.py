@@ -10,6 +10,7 @@ from .data import ScoreData, clip, studied
 from .intervals import holds_zero
 from .intervention import intervention_of
 
+LONGEST_MODEL_NAME = 48
 _MOST_MESSAGES, _MOST_ROWS_IN_A_MESSAGE = 10, 5
 
 
@@ -34,7 +35,8 @@ def number_found(scores: ScoreData, key: str, name: str) -> list[Finding]:
 
 def gap_found(scores: ScoreData) -> list[Finding]:
     """Report the gap between the two runs of patching, which divides each effect in the column "of gap"."""
-    found = number_found(scores, "gap", "gap to the run that is patched in")
+    other = "true input" if intervention_of(scores).restores else "counterfactual"
+    found = number_found(scores, "gap", f"gap from the baseline to the {other}")
     if found and holds_zero(scores.details.get("gap_interval", [None, None])):
         [(name, text)] = found
         return [Finding(name, f"{text}; it may be zero, so a share of it has no bounded interval")]
@@ -50,11 +52,14 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def with_article(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+
+
 def with_unit(words: str, scores: ScoreData) -> str:
     """Fill in `{unit}` and `{a_unit}` with the owner of one gate, and `{ablated}` and `{ablating}` with its fate."""
     unit, verb = scores.layout.unit, intervention_of(scores).verb
-    article = "an" if unit[0] in "aeiou" else "a"
-    return words.format(unit=unit, a_unit=f"{article} {unit}", ablated=verb.past, ablating=verb.gerund)
+    return words.format(unit=unit, a_unit=with_article(unit), ablated=verb.past, ablating=verb.gerund)
 
 
 def quantity_measured(scores: ScoreData, metric: Metric | None) -> Quantity:
@@ -76,7 +81,7 @@ def metric_name(scores: ScoreData) -> str:
 def subtitle(scores: ScoreData, has_baseline: bool) -> str:
     settings, phrases = scores.settings, []
     if settings.get("model"):
-        phrases.append(clip(str(settings["model"]), 48))
+        phrases.append(clip(str(settings["model"]), LONGEST_MODEL_NAME))
     if settings.get("edited_weights"):
         phrases.append("with edited weights")
     intervention = intervention_of(scores)
@@ -95,6 +100,11 @@ def subtitle(scores: ScoreData, has_baseline: bool) -> str:
     if has_baseline:
         phrases.append(f"baseline {scores.baseline:.4g}")
     return ", ".join(phrases)
+
+
+def has_decoder(scores: ScoreData) -> bool:
+    """Tell whether the result is of a pretrained model with an encoder and a decoder, as T5 and Whisper are."""
+    return "model" in scores.settings and any(layer.stack == "cross" for layer in scores.layout.layers)
 
 
 def example_indices(scores: ScoreData) -> list[int]:

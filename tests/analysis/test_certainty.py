@@ -9,7 +9,7 @@ import plain
 import pytest
 import tiny
 from report import samples
-from report.test_directions import words
+from report.reading import words
 from scipy import stats
 
 import jax_headgate as hg

@@ -151,7 +151,7 @@ def test_a_circuit_is_stored_drawn_and_written_for_eap_ig(found, tmp_path):
     assert kept == sorted(found.details["edge_effects"])
 
     effects = dict(zip(found.heads, found.details["edge_effects"]))
-    arrows = {arrow.get_gid(): arrow for arrow in found.plot().axes[0].patches}
+    arrows = {arrow.get_gid(): arrow for arrow in found.plot().axes[0].patches if arrow.get_gid()}
     assert max(arrows, key=lambda name: arrows[name].get_linewidth()) == max(
         effects, key=lambda name: abs(effects[name])
     )

@@ -1,6 +1,7 @@
 """Real tokenizers, with ids as `transformers` gives them."""
 
 import json
+import re
 
 import pytest
 import tiny
@@ -83,6 +84,27 @@ def test_ids_are_those_of_transformers(tmp_path, name):
 def test_the_echo_shows_where_words_start(tmp_path):
     tokenizer = load(tokenizer_cases.write("llama", tmp_path))
     assert list(map(tokenizer.spell, tokenizer.encode("the x")[0])) == ["<s>", "▁the", "▁", "x"]
+
+
+def test_tokens_that_hold_some_of_a_characters_bytes_are_spelt_by_that_character(tmp_path):
+    tokenizer = load(tokenizer_cases.write("llama", tmp_path))
+    # This tokenizer has a token for each of the three bytes of these characters.
+    ids = tokenizer.bare("the猫狗")
+    assert tokenizer.spell_each(ids) == ["▁the", "猫(1/3)", "猫(2/3)", "猫(3/3)", "狗(1/3)", "狗(2/3)", "狗(3/3)"]
+    assert tokenizer.spell_each(ids[3:]) == ["\ufffd", "狗(1/3)", "狗(2/3)", "狗(3/3)"]
+
+
+@pytest.mark.hub
+def test_chinese_text_has_no_broken_token_in_gpt2():
+    try:
+        description = ModelDescription("openai-community/gpt2")
+    except ConnectionError as error:
+        pytest.skip(f"offline: {error}")
+    text = "小明和小红去了商店, 小红把钥匙给了 Ann 😀"
+    ids = description.tokenizer.bare(text)
+    spelt = description.spell(ids)
+    firsts = [re.sub(r"\(1/\d+\)$", "", token) for token in spelt if not re.search(r"\((?!1/)\d+/\d+\)$", token)]
+    assert len(spelt) == len(ids) > len(text) and "".join(firsts) == text
 
 
 @pytest.mark.parametrize(

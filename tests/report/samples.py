@@ -82,9 +82,9 @@ def positions(tokens=("It", " costs", " $5", " or", " $6")):
     return scores("positions", noisy(3, 4, len(tokens), 8), labels=labels, details={"tokens": list(tokens)})
 
 
-def pairs():
+def pairs(labels=("9.1", "9.10", "10.0")):
     values = noisy(3, 3, 8)
-    return scores("pairs", values + values.transpose(1, 0, 2), labels=("9.1", "9.10", "10.0"))
+    return scores("pairs", values + values.transpose(1, 0, 2), labels=labels)
 
 
 def ablate(labels=("9.10", "9.6,9.9", "only 9.6")):
@@ -136,13 +136,21 @@ def edges():
     return scores("sweep", noisy(len(every.names), 8), layout=every, axes=("name",), labels=tuple(every.names))
 
 
-def edge_circuit():
+def paths():
+    values = np.where(senders().present[..., None], noisy(5, 2, 8), np.nan)
+    values[3:] = np.nan
+    return scores("paths", values, layout=senders(), settings=SETTINGS | {"into": ["q.1.1"]})
+
+
+def induction():
+    values = np.array([[0.01, 0.6, 0.02], [0.3, 0.0, 0.9]])[..., None] * [0.95, 1, 1.05]
+    return scores("induction", values, examples=("tokens [5 6]",) * 3, settings={"model": "tiny", "length": 8})
+
+
+def edge_circuit(effects=None):
     found, every = circuit(), edges().layout
-    kept = {
-        "heads": ["embed->v.0.1", "0.1->out"],
-        "edge_effects": [-1.0, 0.5],
-        "edge_estimates": [0] * len(every.names),
-    }
+    effects = effects or {"embed->v.0.1": -1.0, "0.1->out": 0.5}
+    kept = {"heads": list(effects), "edge_effects": list(effects.values()), "edge_estimates": [0] * len(every.names)}
     return scores("circuit", found.per_example, layout=every, labels=found.labels, details=found.details | kept)
 
 
@@ -158,9 +166,10 @@ def texts(written=(" Paris.", " Rome")):
     return scores("generate", [[0, -1], [0, 0]], labels=labels, details=details, settings=settings)
 
 
-def comparison():
-    return compare(scores("sweep", noisy(4, 6, 8)), scores("sweep", 2 * noisy(4, 6, 8) + 0.1))
+def comparison(**settings):
+    second = scores("sweep", 2 * noisy(4, 6, 8) + 0.1, settings=SETTINGS | settings)
+    return compare(scores("sweep", noisy(4, 6, 8)), second)
 
 
 EVERY = [sweep, rank, shapley, stacks, positions, pairs, ablate, circuit, prune, broken, one_example]
-EVERY += [direct, edges, edge_circuit, texts, comparison]
+EVERY += [direct, edges, edge_circuit, texts, comparison, paths, induction]

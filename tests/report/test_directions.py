@@ -1,6 +1,5 @@
 """Each sentence about a sign, or about what was done, is true of a model whose answer is known."""
 
-import html
 import re
 from dataclasses import replace
 
@@ -9,9 +8,9 @@ import plain
 import pytest
 import tiny
 from report import samples
+from report.reading import words
 
 import jax_headgate as hg
-from jax_headgate._report.page import page
 
 # With one token for an answer, the loss is minus the log-probability, so the same heads help under both.
 ROWS = [
@@ -19,11 +18,6 @@ ROWS = [
 ]
 EXCHANGED = [row | {"prompt": row["counterfactual"], "counterfactual": row["prompt"]} for row in ROWS]
 ONES = 1 + 0.01 * np.random.default_rng(0).normal(size=(6, 1, 4)).astype(np.float32)
-
-
-def words(scores):
-    body = page(scores, None).partition("<body>")[2].partition("<script")[0]
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
 
 
 def is_said_to_help(scores, effect):
@@ -131,13 +125,13 @@ def test_a_comparison_tells_a_sweep_from_path_patching():
     difference = hg.compare(sweep, paths)
     assert "first (analysis: sweep) against second (analysis: paths)" in str(difference)
     first, second = re.search("The first: (.*) The second: (.*) Both measure", words(difference)).groups()
-    assert "one head was ablated" in first and "receivers" not in first
-    assert "as the receivers see it" in second and "q.1.2" in second
+    assert "one head was ablated" in first and "sends" not in first
+    assert "sends to the queries of 1.2 was ablated" in second
     assert "under different interventions" in difference.plot().axes[0].get_title()
 
     # An earlier release stored only a subtitle of each run, and these two have the same.
     old = replace(difference, details={k: v for k, v in difference.details.items() if k not in ("methods", "titles")})
-    assert "q.1.2" in words(old).partition("The second:")[2].partition("Both measure")[0]
+    assert "the queries of 1.2" in words(old).partition("The second:")[2].partition("Both measure")[0]
 
 
 @pytest.mark.parametrize("make", [samples.shapley, samples.pairs, samples.edges, samples.edge_circuit, samples.prune])

@@ -12,7 +12,7 @@ TITLES = {
     "circuit": "Circuit",
     "prune": "Pruning",
     "generate": "Text written without some heads",
-    "paths": "Effect of each sender through the receivers",
+    "paths": "What each earlier head sends to the chosen inputs",
     "compare": "Comparison of two runs",
 }
 

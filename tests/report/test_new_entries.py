@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from report import samples
-from report.test_words import ROWS, words
+from report.reading import words
+from report.test_words import ROWS
 
 import jax_headgate as hg
 from jax_headgate import _ablations, _metrics, _parts, _scores

@@ -1,28 +1,21 @@
 """What a report says of real runs, and where it says that heads attend."""
 
-import html
-import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
 from report import samples
+from report.reading import words
 
 import jax_headgate as hg
 from jax_headgate._analysis.attention_summary import with_attention_summary
-from jax_headgate._report.page import page
 from jax_headgate._scores import analysis_of, reading
 
 ROWS = [
     {"prompt": "w5 w6 w7", "counterfactual": "w5 w8 w7", "answer": "w4", "wrong_answer": "w9", "at_X": "w6"},
     {"prompt": "w7 w5", "counterfactual": "w9 w5", "answer": "w4", "wrong_answer": "w6", "at_X": "w7"},
 ]
-
-
-def words(scores, command=None):
-    body = page(scores, command).partition("<body>")[2].partition("<script")[0]
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
 
 
 def test_a_report_opens_with_the_task_the_method_and_the_finding(tiny_model):

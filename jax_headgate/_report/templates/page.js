@@ -4,7 +4,11 @@ const { affected, examples } = JSON.parse(document.getElementById("data").textCo
 const table = document.getElementById("effects");
 const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
 const rows = [...table.tBodies[0].rows];
+const effectColumn = Number(table.dataset.effectColumn);
+const panel = document.getElementById("panel");
 const tip = document.getElementById("tip");
+const bar = document.getElementById("bar");
+const unsort = document.getElementById("unsort");
 
 function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className });
@@ -16,24 +20,44 @@ function cellsOf(row) {
 
 // The panel
 
-function token([index, text]) {
-  const shown = element("span", text.replaceAll("\n", "\u21b5"), "token");
-  return [shown, element("sub", index)];
+function token([position, text, remark]) {
+  const shown = [element("span", text.replaceAll("\n", "\u21b5"), "token"), element("sub", position)];
+  return remark ? [...shown, ` (${remark})`] : shown;
 }
 
-function attention([query, ...keys]) {
-  const line = element("div", "attention of ", "attention");
+function attention([query, keys]) {
+  const line = element("div", "from ", "attention");
   const from = element("span", "", "key");
   from.append(...token(query));
-  line.append(from, " on");
-  for (const key of keys) {
+  line.append(from, " it attends to");
+  for (const [key, weight] of keys) {
     const item = element("span", "", "key");
-    item.style.setProperty("--weight", key[2]);
-    item.append(...token(key), ` ${Math.round(100 * key[2])}%`);
+    item.style.setProperty("--weight", weight);
+    item.append(...token(key), ` ${Math.round(100 * weight)}%`);
     line.append(" ", item);
   }
   if (!keys.length) line.append(" no token above 2%");
   return line;
+}
+
+function fillPanel(row) {
+  const [name, ...facts] = cellsOf(row);
+  document.getElementById("chosen").textContent = name;
+  const entries = facts.map((fact, index) => (fact ? [element("dt", headings[index + 1]), element("dd", fact)] : []));
+  document.getElementById("facts").replaceChildren(...entries.flat());
+
+  const list = document.getElementById("affected");
+  if (!list) return;
+  document.getElementById("of-attention").hidden = !affected[row].some(([, , lines]) => lines.length);
+  const items = affected[row].map(([example, effect, lines]) => {
+    const [number, prompt, baseline] = examples[example];
+    const item = element("li", "");
+    item.append(element("b", effect), element("span", ` row ${number}, ${baseline}`, "hint"));
+    item.append(element("div", prompt, "prompt"), ...lines.map(attention));
+    return item;
+  });
+  if (!items.length) items.push(element("li", "This is an estimate, so it has no values for single examples."));
+  list.replaceChildren(...items);
 }
 
 function choose(row) {
@@ -44,31 +68,46 @@ function choose(row) {
   for (const now of document.querySelectorAll(`[data-row="${row}"]`)) {
     now.classList.add("chosen");
     if (now.tagName === "TD") now.setAttribute("aria-selected", "true");
+    makeStop(now.querySelector("button") ?? now);
   }
-  const [name, ...facts] = cellsOf(row);
-  document.getElementById("chosen").textContent = name;
-  const exactness = rows[row].classList.contains("estimated") ? "" : "measured, not estimated";
-  facts.push([exactness, facts.pop()].filter(Boolean).join("; "));
-  const entries = facts.flatMap((fact, index) => [element("dt", headings[index + 1]), element("dd", fact)]);
-  document.getElementById("facts").replaceChildren(...entries);
-
-  const items = affected[row].map(([example, effect, lines]) => {
-    const [number, prompt, baseline] = examples[example];
-    const item = element("li", "");
-    item.append(element("b", effect), element("span", ` row ${number}, ${baseline}`, "hint"));
-    item.append(element("div", prompt, "prompt"), ...lines.map(attention));
-    return item;
-  });
-  if (!items.length) items.push(element("li", "This estimate has no values for single prompts."));
-  document.getElementById("affected").replaceChildren(...items);
+  fillPanel(row);
 }
+
+// A reader's choice never moves the page, though the panel may be above `target` and change its height.
+function chooseAt(target) {
+  const top = target.getBoundingClientRect().top;
+  choose(target.dataset.row);
+  scrollBy(0, target.getBoundingClientRect().top - top);
+  const cells = cellsOf(target.dataset.row);
+  offer(panel, `${cells[0]}: ${cells[effectColumn]}`, "Show details");
+}
+
+// On a narrow screen, a panel may be out of sight. A bar then names the choice, and leads to the panel.
+
+let offered;
+
+function offer(target, text, action) {
+  offered = target;
+  bar.firstElementChild.textContent = text;
+  bar.lastElementChild.textContent = action;
+  const heading = target.querySelector("h2, h3").getBoundingClientRect();
+  bar.hidden = heading.top >= 0 && heading.bottom < innerHeight - 60;
+}
+
+bar.addEventListener("click", (event) => {
+  if (event.detail > 1) return; // The bar may have appeared under the first half of a double click.
+  bar.hidden = true;
+  offered.scrollIntoView();
+});
 
 function showTip(target) {
   const cell = target.closest(".heatmap [data-row]");
   tip.hidden = !cell;
   if (!cell) return;
-  const [name, effect, interval, ...rest] = cellsOf(cell.dataset.row);
-  tip.textContent = `${name}: ${effect}\n95% interval: ${interval}\n${rest.at(-1)}`.trim();
+  const cells = cellsOf(cell.dataset.row);
+  const interval = cells[headings.indexOf("95% interval")];
+  const lines = [`${cells[0]}: ${cells[effectColumn]}`, interval && `95% interval: ${interval}`];
+  tip.textContent = [...lines, cells[headings.indexOf("Note")]].filter(Boolean).join("\n");
   const box = cell.getBoundingClientRect();
   const room = document.documentElement.clientWidth - tip.offsetWidth - 4;
   const above = box.top - tip.offsetHeight - 6;
@@ -78,22 +117,29 @@ function showTip(target) {
 
 // Sorting
 
+function showOrder(sorted, words, heading, direction) {
+  for (const other of table.tHead.rows[0].cells) other.removeAttribute("aria-sort");
+  heading?.setAttribute("aria-sort", direction);
+  document.getElementById("order").textContent = `${words}.`;
+  unsort.disabled = !heading;
+  table.tBodies[0].append(...sorted);
+}
+
 function sortBy(heading) {
   const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
   const direction = sign > 0 ? "ascending" : "descending";
-  for (const other of heading.parentElement.cells) other.removeAttribute("aria-sort");
-  heading.setAttribute("aria-sort", direction);
-  document.getElementById("order").textContent = `Sorted by ${heading.textContent.toLowerCase()}, ${direction}.`;
   const sorted = [...rows].sort((first, second) => {
     const [a, b] = [first.cells[heading.cellIndex], second.cells[heading.cellIndex]];
     if (!a.dataset.key) return sign * a.textContent.localeCompare(b.textContent);
     const [x, y] = [Number(a.dataset.key), Number(b.dataset.key)];
     return isNaN(x) - isNaN(y) || sign * (x - y); // Rows without a number go last either way.
   });
-  table.tBodies[0].append(...sorted);
+  showOrder(sorted, `Sorted by ${heading.textContent.toLowerCase()}, ${direction}`, heading, direction);
 }
 
-// The keyboard. Each heatmap, and the table's body, is one stop of the Tab key, and the arrows move within it.
+unsort.addEventListener("click", () => showOrder(rows, unsort.textContent));
+
+// The keyboard. Each heatmap, and the table's body, is one stop of the Tab key. Tab changes no choice; the arrows do.
 
 function linesOf(group) {
   const stops = group.matches(".heatmap") ? "td" : "td button";
@@ -106,7 +152,7 @@ function makeStop(target) {
 }
 
 function move(event) {
-  const group = event.target.closest("tbody")?.closest("table");
+  const group = event.target.closest("tbody")?.closest("#effects, .heatmap");
   if (!group || event.altKey || event.metaKey) return;
   const lines = linesOf(group);
   const y = lines.findIndex((line) => line.includes(event.target));
@@ -120,6 +166,8 @@ function move(event) {
     ArrowDown: [y + 1, x],
     Home: [wholeGroup ? 0 : y, 0],
     End: [wholeGroup ? lines.length - 1 : y, lines[y].length - 1],
+    Enter: [y, x],
+    " ": [y, x],
   }[event.key];
   if (!step) return;
   event.preventDefault();
@@ -127,17 +175,15 @@ function move(event) {
   if (!next) return;
   makeStop(next);
   next.focus();
+  const target = next.closest("[data-row]");
+  if (target) chooseAt(target);
 }
 
-document.addEventListener("keydown", (event) => (event.key === "Escape" ? (tip.hidden = true) : move(event)));
-document.addEventListener("focusin", (event) => {
-  showTip(event.target);
-  const target = event.target.closest("[data-row]");
-  if (!target) return;
-  makeStop(event.target);
-  // A press of the pointer chooses on release, so that the page does not shift under it.
-  if (event.target.matches(":focus-visible")) choose(target.dataset.row);
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape") tip.hidden = bar.hidden = true;
+  else move(event);
 });
+document.addEventListener("focusin", (event) => showTip(event.target));
 document.addEventListener("mouseover", (event) => showTip(event.target));
 document.addEventListener("scroll", () => (tip.hidden = true), true);
 document.addEventListener("click", (event) => {
@@ -145,16 +191,23 @@ document.addEventListener("click", (event) => {
   const heading = event.target.closest("#effects th");
   const target = event.target.closest("[data-row]");
   if (heading) sortBy(heading);
-  if (!target) return;
-  choose(target.dataset.row);
-  if (table.contains(target)) document.getElementById("panel").scrollIntoView({ block: "nearest" });
+  if (target && event.detail < 2) chooseAt(target);
 });
 
+// Whatever is wider than the screen says so.
+for (const holder of document.querySelectorAll(".scroll")) {
+  const cue = element("p", "Scroll sideways to see all of this \u2192", "hint cue on-screen");
+  const update = () => (cue.hidden = holder.scrollWidth <= holder.clientWidth + 1);
+  holder.before(cue);
+  update();
+  addEventListener("resize", update);
+}
+
 if (rows.length) {
-  choose(table.dataset.first);
   for (const group of [...document.querySelectorAll(".heatmap"), table]) {
     const stops = linesOf(group).flat();
     for (const stop of stops) stop.tabIndex = -1;
-    makeStop(stops.find((stop) => stop.closest(".chosen")) ?? stops[0]);
+    makeStop(stops[0]);
   }
+  choose(table.dataset.first);
 }
