@@ -4,6 +4,7 @@ The function is traced to a jaxpr. A variable of that jaxpr which holds head out
 
 - `find/` finds the places, and gives each layer its row of gates.
 - `gate/` evaluates the jaxpr with a change at each place.
+- `narrow/` leaves out the tokens that cannot matter to an effect.
 - `stage/` cuts the jaxpr at the places, so that the engine reruns only what a gate can reach.
 - `changes/` lets the reruns of any chain multiply only what changed, in bfloat16.
 - `marker.py` lets users name places by hand.

@@ -67,9 +67,10 @@ def mark(x: ArrayLike, n_heads: int | None = None, *, stack: str = DEFAULT_STACK
         )
     if not isinstance(stack, str) or not re.fullmatch(r"[A-Za-z_][\w-]*", stack):
         raise ValueError(f"stack must be a name such as 'encoder', without dots or spaces, not {stack!r}")
+    # Neurons come in thousands, so their numbers stay a range.
+    heads = range(n_heads) if are_neurons else tuple(range(n_heads))
     # `vmap` may add axes later, so the mark notes how many its caller saw, for the check of its layout.
-    heads, dim = range(n_heads) if are_neurons else tuple(range(n_heads)), x.shape[-1] // n_heads
-    return _mark_p.bind(x, heads=heads, dim=dim, stack=stack, part=part, rank=x.ndim)
+    return _mark_p.bind(x, heads=heads, dim=x.shape[-1] // n_heads, stack=stack, part=part, rank=x.ndim)
 
 
 def ungated(fn: Callable[P, T]) -> Callable[P, T]:

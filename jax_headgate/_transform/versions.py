@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from .._support.pytrees import Array, PyTree
 
+# These are the names of the primitives that do nothing but call their body, as far as its results are concerned.
 CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
 REMAT = "remat2"
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -72,7 +73,7 @@ def bind(eqn: JaxprEqn, args: Sequence[PyTree]) -> Sequence[Any]:
 
 
 def varying_axes(tree: PyTree) -> frozenset[str]:
-    """The axes of a `shard_map` over which any of these arrays may differ between devices."""
+    """Return the axes of a `shard_map` over which any of these arrays may differ between devices."""
     tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in tracers))
 
@@ -80,11 +81,11 @@ def varying_axes(tree: PyTree) -> frozenset[str]:
 def vary_over(tree: PyTree, axes: frozenset[str]) -> PyTree:
     """Give arrays the type of those that differ over some axes of a `shard_map`. Their values stay as they are."""
 
-    def cast(array: jax.Array) -> jax.Array:
+    def varied(array: jax.Array) -> jax.Array:
         missing = tuple(sorted(axes - varying_axes(array)))
         return jax.lax.pcast(array, missing, to="varying") if missing else array
 
-    return jax.tree.map(cast, tree)
+    return jax.tree.map(varied, tree)
 
 
 def manual_axes(eqn: JaxprEqn) -> dict[str, int]:

@@ -16,6 +16,7 @@ from .products import FromKept, Keeping
 
 # A batch should leave room for two chunks of four configurations, which share the cost of reading what is kept.
 _RERUNS_WANTED = 8
+# A chain that has no room for this many is left as it is.
 _RERUNS_NEEDED = 2
 
 
@@ -48,7 +49,7 @@ def with_changes(chain: Chain, sizes: ChangeBytes, request: ChainRequest, has_no
 
     # A CPU's chunks have few rows, so rounding a weight in each would be costly. An accelerator's are far wider.
     has_room = sizes.wanted(chain.kept_bytes, chain.working_bytes) + sizes.rounded_weights <= request.memory
-    # Such a program promises to hold only one layer of stacked weights at a time.
+    # A sweep that is one program promises to hold only one layer of stacked weights at a time.
     is_lean = request.one_program and chain.slices_weights
     rounds_weights = request.platform == "cpu" and has_room and not is_lean
     if rounds_weights:

@@ -177,13 +177,14 @@ class _Product:
     weight: _Value
     input_is_left: bool
     signature: Hashable
-    """This is equal for two runs of a stage only if they multiply inputs of one shape by the same weight alike."""
+    """A key that is equal for two runs of a stage only if they multiply inputs of one shape by one weight alike."""
 
     @property
     def must_round_weight(self) -> bool:
         return is_plain_product(self.eqn) and not self.weight.was_bfloat16
 
     def accurate(self) -> jax.Array:
+        """Compute the product as the function wrote it."""
         return self._bind(self.eqn, self.input, self.weight.array)
 
     def nearer_start(self, x0: jax.Array, y0: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -214,7 +215,7 @@ class _Product:
 
 
 class _Interpreter:
-    """This evaluates a stage's function as it is, but leaves each product with a weight to `multiply`."""
+    """An interpreter for a stage's function, which leaves each product with a weight to `multiply`."""
 
     def __init__(self, multiply: Callable[[_Product], jax.Array]) -> None:
         self._multiply = multiply
@@ -257,6 +258,7 @@ class _Interpreter:
         return [_Value(result, (step, index), was_bfloat16) for index, result in enumerate(results)]
 
     def _as_product(self, eqn: JaxprEqn, operands: Sequence[_Value]) -> _Product | None:
+        """Return the equation as a product of a changing input and a weight, or `None` if it is not one."""
         can_change = [operand.origin is None for operand in operands]
         is_plain = is_plain_product(eqn) and sum(can_change) == 1 and not _is_narrow(eqn, can_change.index(False))
         if not is_plain and not (_is_product_in_terms(eqn) and can_change == [True, False]):

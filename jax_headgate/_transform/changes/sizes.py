@@ -13,7 +13,7 @@ from .products import OPENED, is_plain_product
 
 
 def change_bytes(steps: Iterable[object]) -> ChangeBytes:
-    """Add up the products among the steps of a `Cut`. Some count that no gate reaches, so this is the most."""
+    """Add up the products among the steps of a `Cut`. That is an upper bound, since no gate reaches some of them."""
     pieces = [step.fn for step in steps if isinstance(step, Stage) and isinstance(step.fn, Piece)]
     n_activations = n_weights = 0
     for eqn in _products(eqn for piece in pieces for eqn in piece.eqns):
@@ -22,6 +22,7 @@ def change_bytes(steps: Iterable[object]) -> ChangeBytes:
         weight, x = (left, right) if left.ndim < right.ndim else (right, left)
         n_activations += math.prod(x.shape) + math.prod(result.shape)
         n_weights += math.prod(weight.shape)
+    # Activations are kept in float32, and the copies of weights in bfloat16.
     return ChangeBytes(products=4 * n_activations, rounded_weights=2 * n_weights)
 
 

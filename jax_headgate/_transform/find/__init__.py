@@ -2,7 +2,7 @@
 
 Start with `locate.py`, which runs these steps in turn:
 
-1. `graph.py` flattens the jaxpr into one graph.
+1. `flattening.py` turns the jaxpr into the one graph that `graph.py` defines.
 2. `attention.py` and `linear.py` find the matrix products whose results are head outputs.
 3. `flow.py` and `projection.py` follow each result to its output projection, which shows what the heads are.
    `widths.py` has the steps on the way that change their width, and `mixing.py` notices a norm across them.
@@ -12,6 +12,12 @@ Start with `locate.py`, which runs these steps in turn:
 6. `places.py` numbers the layers, and asks `sharing.py` which of them have the same weights. Inside a `shard_map`,
    `devices.py` says whether the devices divide examples, positions or heads.
 
-These steps follow axes through operations with `axes.py`, `pieces.py`, `shards.py` and `sizes.py`. `fingerprint.py`
-compares equations.
+These steps follow axes through operations with `axes.py`, `pieces.py`, `shards.py` and `sizes.py`.
+
+Other parts are looked for only when they are asked for. That search starts in `layers.py`: `vectors.py` finds the
+queries, keys and values, `stream.py` finds the residual stream and the MLP, and `wiring.py` checks that there are
+edges. They carry the heads' axes to those values with `units.py`.
+
+`fingerprint.py` compares equations within one process, and `signature.py` hashes them for stored runs. `locations.py`
+and `unclear.py` write parts of error messages.
 """

@@ -19,6 +19,8 @@ from .graph import Node, Value
 from .sizes import several
 
 _FUSED = re.compile(r"attention|attn|fmha", re.IGNORECASE)
+# The search for an axis's origin visits at most this many values, so that it stays near its own layer.
+_MOST_VALUES_TO_AN_ORIGIN = 60
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,9 @@ def feature_factors(attention: AttentionProduct) -> list[Factor]:
     """List the factors that the weights which made the queries or values bring in besides the width: their heads."""
     found = []
     for operand, width in ((attention.queries, "depth"), (attention.values, "dim")):
-        for value, labels in history_to_products(*operand).items() if operand else ():
+        if operand is None:
+            continue
+        for value, labels in history_to_products(*operand).items():
             for weight, _ in both_orders(value.node):
                 # An activation has a width too, as where a product shortens the sequence of values.
                 if width in roles(labels, weight.free.values()) and not weight.value.upstream:
@@ -214,7 +218,7 @@ def origins(value: Value, axes: Sequence[int]) -> set[tuple[Value, int]]:
     sequences share is added, not multiplied, and so is no origin.
     """
     start = label(value.shape, ["token" if axis in axes else "" for axis in range(len(value.shape))])
-    past = history(value, start, lambda *_: True, limit=60)
+    past = history(value, start, lambda *_: True, limit=_MOST_VALUES_TO_AN_ORIGIN)
     # Models often reshape or cast an array just before a product, so what an operand was made from counts too.
     operands = {value}
     for known in past:

@@ -46,6 +46,7 @@ _RESIZES = {"concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "slic
 _SHARDS = {"shard", "unshard"}
 # The roles of a head's width: `depth` in queries and keys, and `dim` in values and head outputs.
 _WIDTHS = {"depth", "dim"}
+# A walk backwards visits at most this many values, in case it strays into the residual stream.
 _MOST_VALUES = 200
 
 
@@ -101,6 +102,11 @@ def sides(node: Node) -> tuple[Side, Side] | None:
     if node.name == "reduce_sum":
         return _sides_of_sum(node)
     return None
+
+
+def sides_from(product: Node, operand: int) -> tuple[Side, Side]:
+    """Return the operands of a node that is known to be a matrix product, with the one at index `operand` first."""
+    return both_orders(product)[operand]
 
 
 def both_orders(node: Node | None) -> list[tuple[Side, Side]]:
@@ -162,9 +168,8 @@ def _without(shape: Sequence[int], gone: Sequence[int]) -> dict[int, int]:
 
 
 def _product(node: Node, operand: int) -> dict[int, int]:
-    both = sides(node)
-    assert both is not None
-    return both[operand].batch | both[operand].free
+    side, _ = sides_from(node, operand)
+    return side.batch | side.free
 
 
 def _in_place(node: Node, operand: int) -> dict[int, int]:
@@ -290,7 +295,7 @@ def history(
     """Follow labels backwards from a value. Return the labels of every value reached, nearest first.
 
     The walk goes on to a value's operands if `onward(value, labels)` is true, and skips those that keep no role.
-    `limit` keeps a walk that strays into the residual stream from visiting every earlier layer.
+    It stops once it has reached `limit` values.
     """
     found, pending = {value: labels}, [value]
     for value in pending:
@@ -304,7 +309,7 @@ def history(
 
 
 def history_to_products(value: Value, labels: Labels) -> dict[Value, Labels]:
-    """Like `history`, but stop at the results of the nearest products, kernels and marks."""
+    """Follow labels backwards from a value, as far as the results of the nearest products, kernels and marks."""
     return history(value, labels, lambda value, _: not (value.node and value.node.bit))
 
 
@@ -336,7 +341,7 @@ def token_factors(value: Value, labels: Labels) -> list[Factor]:
 
 
 def _before_gather(node: Node, operand: int, labels: Labels) -> Labels:
-    """Do what `backward` does, for a gather.
+    """Compute the labels of a gather's operand from those of its result.
 
     A gather that indexes along one axis, such as one that picks a block of queries, keeps the role of that axis.
     """

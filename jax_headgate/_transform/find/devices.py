@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
-from .axes import LAYOUTS, Factor, Labels, Side, backward, carry, factors, forward, history, roles, sides
+from .axes import LAYOUTS, Factor, Labels, Side, backward, carry, factors, forward, history, roles, sides_from
 from .examples import ExampleCheck, sources
-from .graph import Node, Split, Value, downstream
+from .graph import Node, Split, Value, downstream, up_to_products
 from .shards import SUMS, causes_of_variation, communicates_over, device_counts, joins, varying_axes
 from .sizes import several
 from .views import HeadView, marked_view
@@ -58,7 +58,8 @@ def across_devices(value: Value, view: HeadView, is_projected: bool, has_heads: 
     if is_projected:
         heads, tokens = _by_projection(value, labels, varying)
     else:
-        heads, tokens = by_role.get("head", ()) if has_heads else (), set()
+        heads = by_role.get("head", ()) if has_heads else ()
+        tokens = set()
 
     examples, positions = (
         tuple(name for name in by_role.get(role, ()) if name not in heads) for role in ("example", "position")
@@ -109,11 +110,11 @@ def _split_by_role(value: Value, labels: Labels, varying: Sequence[str]) -> dict
         found["example"] = {names}
     # An exchange between devices may have dealt an axis out anew, and a mesh axis with two roles has no certain one.
     claims = [name for splits in found.values() for names in splits for name in names]
-    return {
-        role: names
-        for role, (names, *others) in found.items()
-        if not others and all(claims.count(name) == 1 and (role, name) not in exchanged for name in names)
-    }
+    certain = {}
+    for role, (names, *other_splits) in found.items():
+        if not other_splits and all(claims.count(name) == 1 and (role, name) not in exchanged for name in names):
+            certain[role] = names
+    return certain
 
 
 def _one_example_each(
@@ -151,9 +152,7 @@ def _by_projection(value: Value, labels: Labels, varying: Sequence[str]) -> tupl
     """Return the mesh axes that the projections of head outputs sum over, in order, and those that they keep apart."""
     orders, tokens = set(), set()
     for product, operand, known in next_products(value, labels):
-        both = sides(product)
-        assert both is not None
-        heads, weight = both[operand], both[1 - operand]
+        heads, weight = sides_from(product, operand)
         # A mesh axis whose shares were joined on the way is now a factor with its name as the role.
         in_weight_order = [axis for _, axis in sorted(zip(weight.summed, heads.summed))]
         summed = [part.role for part in factors(known, in_weight_order) if several(part.size)]
@@ -175,14 +174,14 @@ def _by_projection(value: Value, labels: Labels, varying: Sequence[str]) -> tupl
         orders.add((*_in_order_of_rows(weight, heads, known, own_weights), *joined))
     if len(orders) > 1:
         raise Undivided("its projections disagree on which devices hold which heads")
-    return orders.pop() if orders else (), tokens
+    head_axes = orders.pop() if orders else ()
+    return head_axes, tokens
 
 
 def next_products(value: Value, labels: Labels) -> Iterator[tuple[Node, int, Labels]]:
     """Yield the first matrix products that a value reaches in its loop, each with the operand and that one's labels."""
     labelled = {value: labels}
-    reached = downstream([value], lambda user: bool(user.bit) or user.name in ("carried", "stacked"))
-    for node in sorted(reached, key=lambda node: node.order):
+    for node in sorted(up_to_products([value]), key=lambda node: node.order):
         operands = [i for i, operand in enumerate(node.inputs) if operand in labelled]
         if not operands:
             continue

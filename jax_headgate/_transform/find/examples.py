@@ -124,7 +124,9 @@ def _split_alike(value: Value, labels: Labels) -> Iterator[tuple[Value, Labels]]
     if node is None or node.name != "unshard" or len(axes) != 1 or several(node.inputs[0].shape[axes[0]]):
         return
     names = node.params["split"][axes[0]]
-    for cause in causes_of_variation(node.inputs[0], names[0]) if names else ():
+    if not names:
+        return
+    for cause in causes_of_variation(node.inputs[0], names[0]):
         if cause.name == "shard" and names in cause.params["split"]:
             [argument], axis = cause.inputs, cause.params["split"].index(names)
             if argument.shape[axis] == value.shape[axes[0]]:

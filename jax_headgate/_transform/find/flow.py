@@ -52,8 +52,7 @@ class Flow:
     labels: dict[Value, Labels]
     """The labels of each value that holds the head outputs."""
     before: dict[Value, list[Value]]
-    """For each of those values, its dominators: the values that every path to it crosses, in order, ending with itself.
-    """
+    """For each of those values, the values that every path to it crosses, in order, ending with itself."""
     uses: list[tuple[Node, int]] = field(default_factory=list)
     """The matrix products that were reached, each with the index of the operand that holds the head outputs."""
     shifted: set[Value] = field(default_factory=set)
@@ -70,6 +69,7 @@ class Flow:
         )
 
     def is_joined(self, value: Value) -> bool:
+        """Say whether something else lies beside the head outputs in this value."""
         return any(part.role == JOINED for part in factors(self.labels[value]))
 
     def before_all(self, values: Sequence[Value]) -> list[Value]:

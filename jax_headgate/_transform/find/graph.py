@@ -174,6 +174,11 @@ def downstream(start: Iterable[Value], stop: Callable[[Node], bool]) -> Iterator
                     pending.extend(node.outputs)
 
 
+def up_to_products(start: Iterable[Value]) -> Iterator[Node]:
+    """Yield the nodes that the values reach, as far as the first products, kernels and marks, or their loop's end."""
+    return downstream(start, lambda node: bool(node.bit) or node.name in ("carried", "stacked"))
+
+
 def ancestors(start: Iterable[Value]) -> set[Value]:
     """Return the values `start` and all that they are computed from, in any iteration of a loop."""
     return reached_from(start, stop=lambda value: False)

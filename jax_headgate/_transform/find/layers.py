@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
 from ..._parts import Layer, Part, Point, part_of
 from .attention import AttentionProduct, find_attention
+from .axes import Labels
 from .examples import ExampleCheck
 from .flow import Ungatable, head_holders
 from .graph import Node, Value, ancestors
@@ -41,37 +42,54 @@ class Tagged:
 
 @dataclass(eq=False)
 class FoundLayer:
-    """Each method raises `PartNotFound` if the layer does not show what it asks for."""
+    """One attention layer. Its methods look for its other parts, and raise `PartNotFound` if it does not show them."""
 
     heads: Tagged
     core: AttentionCore
     neighbours: "Sequence[FoundLayer]"
     """All layers of the function, this one included."""
     marks: dict[Part, Tagged] = field(default_factory=dict)
+    """The parts of this layer that the user has marked."""
 
     def vectors(self, part: Part) -> Vectors:
+        """Return the layer's queries, keys or values, as they are marked or else as they are found."""
         if part not in self.marks:
             return self.core.vectors(part.name)
         mark, n_heads = self.marks[part], len(self.heads.row.heads)
+        # A mark shows which head reads which vector only if each head has its own, or all share one.
         read_by = {n_heads: tuple(range(n_heads)), 1: (0,) * n_heads}.get(len(mark.row.heads))
         return Vectors(mark.value, mark.place.view, read_by)
 
     @cached_property
     def residual(self) -> Residual:
-        of_others = {each.heads.value for each in self.neighbours if each is not self}
-        of_others |= {each._stream for each in self.neighbours if each is not self and each._stream is not None}
+        """The residual stream, from where it enters this layer to where another layer reads it."""
+        stream, labels = self._entering_stream
+        of_others = set()
+        for layer in self.neighbours:
+            if layer is not self:
+                of_others.add(layer.heads.value)
+                with suppress(PartNotFound):
+                    of_others.add(layer._entering_stream[0])
         # Two layers may read one stream side by side.
-        of_others.discard(self._stream)
-        return follow_stream(self.heads.located, entering_stream(self.heads.located), of_others)
+        of_others.discard(stream)
+        return follow_stream(self.heads.located, (stream, labels), of_others)
+
+    @property
+    def _entering_stream(self) -> tuple[Value, Labels]:
+        if isinstance(self._stream_search, str):
+            raise PartNotFound(self._stream_search)
+        return self._stream_search
 
     @cached_property
-    def _stream(self) -> Value | None:
+    def _stream_search(self) -> tuple[Value, Labels] | str:
+        """The entering stream, or the reason why there is none. Every other layer asks, so a failure is kept too."""
         try:
-            return entering_stream(self.heads.located)[0]
-        except PartNotFound:
-            return None
+            return entering_stream(self.heads.located)
+        except PartNotFound as reason:
+            return str(reason)
 
     def mlp(self) -> Branch | None:
+        """Return the layer's MLP, or `None` if it has none."""
         return self.residual.mlp(is_vouched_for=any(part.point is Point.MLP_OUTPUT for part in self.marks))
 
     @contextmanager
@@ -88,6 +106,7 @@ class FoundLayer:
 
 
 def how_to_mark(part: Part) -> str:
+    """Return the sentence that tells a user how to mark a part that was not found."""
     call = f'mark(x, n_heads, part="{part.name}")' if part.belongs_to_head else f'mark(x, part="{part.name}")'
     what = _WHAT_TO_MARK.get(part.point, "that (..., positions, width) array")
     return f"Name it yourself with `x = jax_headgate.{call}`, where `x` is {what}."
@@ -129,6 +148,7 @@ def layer_of_mark(mark: Tagged, layers: Sequence[FoundLayer]) -> FoundLayer | No
         return next((layer for layer in layers if mark.value in past[layer]), None)
 
     def last_among(values: Collection[Value], end: int) -> int:
+        """Return the index of the last layer before `end` whose heads are among the values, or -1 if none is."""
         return max((i for i, layer in enumerate(layers[:end]) if layer.heads.value in values), default=-1)
 
     index = last_among(ancestors([mark.value]), len(layers))

@@ -19,6 +19,7 @@ from .sizes import several
 _ACCUMULATES = {"add", "carry", "cumsum", "sub"}
 # A state may pass through these operations between a write and a read.
 _LINEAR = {*LAYOUTS, *PIECES, *_ACCUMULATES, "carried", "div", "merge", "mul", "neg", "select_n", "step"}
+# The walk from a read back to its writes visits at most this many values.
 _MOST_STEPS = 200
 
 

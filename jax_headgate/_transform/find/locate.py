@@ -36,20 +36,16 @@ def locate(closed: ClosedJaxpr) -> tuple[tuple[Place, ...], Layout]:
     certain = {attention.node for attention in candidates if attention.certain}
     _check_not_differentiated([*marks, *certain])
 
-    detected, projections = _detected(nodes, candidates, certain)
-    _check_marks(nodes, candidates)
+    # Few models need the holders, so they are computed only on demand.
+    holders = cache(lambda: head_holders(nodes, {each.node for each in candidates if each.certain or each.likely}))
+    detected, projections = _detected(candidates, certain, holders)
+    marks_of_any_part = [node for node in nodes if node.eqn.primitive.name == MARK and not node.is_ungated]
+    check_layouts(marks_of_any_part, [each for each in candidates if each.certain], holders)
     everything = _without_initialisation([*detected, *marked(marks, projections)], nodes, results)
     parts = marked_parts(nodes, everything)
     everything += parts
     _check_not_differentiated(each.node for each in parts)
-    opaque = [
-        f"the call of {kind} at {node.where}"
-        for node in nodes
-        if (kind := could_hide_attention(node))
-        and node not in certain
-        and not node.is_ungated
-        and not is_marked(node, certain)
-    ]
+    opaque = _opaque_calls(nodes, certain)
     if not everything:
         raise _nothing_found(nodes, opaque)
     for call in dict.fromkeys(opaque):
@@ -57,12 +53,14 @@ def locate(closed: ClosedJaxpr) -> tuple[tuple[Place, ...], Layout]:
     return number(sorted(everything, key=lambda each: each.node.order))
 
 
-def _check_marks(nodes: Sequence[Node], candidates: Sequence[AttentionProduct]) -> None:
-    """Refuse a mark of any part that would not gate whole heads."""
-    marks = [node for node in nodes if node.eqn.primitive.name == MARK and not node.is_ungated]
-    expected = [each for each in candidates if each.certain or each.likely]
-    holders = cache(lambda: head_holders(nodes, {each.node for each in expected}))
-    check_layouts(marks, [each for each in expected if each.certain], holders)
+def _opaque_calls(nodes: Sequence[Node], certain: Collection[Node]) -> list[str]:
+    """Describe the calls that could hide attention, except those that are marked, ungated or known to be attention."""
+    calls = []
+    for node in nodes:
+        kind = could_hide_attention(node)
+        if kind and node not in certain and not node.is_ungated and not is_marked(node, certain):
+            calls.append(f"the call of {kind} at {node.where}")
+    return calls
 
 
 def _nothing_found(nodes: Sequence[Node], opaque: Sequence[str]) -> ValueError:
@@ -97,10 +95,9 @@ def _candidates(nodes: Sequence[Node]) -> list[AttentionProduct]:
 
 
 def _detected(
-    nodes: Sequence[Node], candidates: Sequence[AttentionProduct], certain: Collection[Node]
+    candidates: Sequence[AttentionProduct], certain: Collection[Node], holders: Callable[[], Collection[Value]]
 ) -> tuple[list[Found], set[Node]]:
     """Follow each candidate to its projection. Return the head outputs that were found, and all their projections."""
-    holders = cache(lambda: head_holders(nodes, {each.node for each in candidates if each.certain or each.likely}))
     check = ExampleCheck()
     found: dict[Value, Found] = {}
     projections: dict[Node, Value] = {}  # The head outputs that each projection reads.

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from ..marker import MARK
 from .axes import LAYOUTS, sides
-from .graph import Node, downstream
+from .graph import Node, downstream, up_to_products
 from .places import Found
 from .projection import sealed_in
 from .views import marked_view
@@ -69,8 +69,7 @@ def marked_parts(nodes: Sequence[Node], heads: Sequence[Found]) -> list[Found]:
 
 def _readers(mark: Node) -> list[Node]:
     """List the first matrix products that a marked value reaches, without leaving the loop that it is in."""
-    reached = downstream(mark.outputs, lambda user: bool(user.bit) or user.name in ("carried", "stacked"))
-    return [user for user in reached if user.name == "dot_general"]
+    return [user for user in up_to_products(mark.outputs) if user.name == "dot_general"]
 
 
 def _check(mark: Node, projections: Collection[Node]) -> None:

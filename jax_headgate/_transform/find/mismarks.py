@@ -22,7 +22,7 @@ from .axes import (
     label,
     overlaps,
     roles,
-    sides,
+    sides_from,
     size_of_role,
     token_factors,
 )
@@ -39,7 +39,7 @@ _WIDTH = {"head": "dim", "q": "depth", "k": "depth", "v": "dim", "pattern": "key
 def check_layouts(
     marks: Sequence[Node], attention: Sequence[AttentionProduct], holders: Callable[[], Collection[Value]]
 ) -> None:
-    """Raise `ValueError` for a mark that would not gate whole heads. `holders` is as for `follow`."""
+    """Raise `ValueError` for a mark that would not gate whole heads. `holders` returns the graph's `head_holders`."""
     by_part: dict[str, list[Node]] = {}
     for mark in marks:
         if mark.params["part"] in _WIDTH and mark.params["rank"] is not None:
@@ -72,12 +72,7 @@ def _labelled(
         return
     weights, _ = weights_and_values(attention)
     pattern = weights.value, operand_labels(weights, attention.labels, summed_as="key")
-    start = {"q": attention.queries, "v": attention.values, "pattern": pattern}.get(part)
-    if part == "k" and attention.queries is not None:
-        for value, labels in history_to_products(*pattern).items():
-            for queries, keys in both_orders(value.node):
-                if queries.value is attention.queries[0]:
-                    start = keys.value, operand_labels(keys, labels, summed_as="depth")
+    start = {"q": attention.queries, "k": attention.keys, "v": attention.values, "pattern": pattern}[part]
     if start is not None:
         yield size_of_role(factors(start[1]), _WIDTH[part]), history_to_products(*start)
 
@@ -139,14 +134,13 @@ def _features(mark: Node, labels: Labels) -> Iterator[list[Factor]]:
     """Yield, for each product next to a mark, the factors that it treats as features together with the last axis."""
     if mark.params["part"] == "head":
         for product, operand, known in next_products(mark.outputs[0], labels):
-            both = sides(product)
-            assert both is not None
+            heads, weight = sides_from(product, operand)
             # A product that reads a slice of the array may be one of many, each for one head.
             reads_all = size_of_role(factors(known), "leading") == size_of_role(factors(labels), "leading")
-            if reads_all and "last" in roles(known, both[operand].summed):
+            if reads_all and "last" in roles(known, heads.summed):
                 # A stored weight with a batch axis has a matrix for each head.
-                own_matrix = () if both[1 - operand].value.upstream else both[operand].batch
-                yield factors(known, [*both[operand].summed, *own_matrix])
+                own_matrix = () if weight.value.upstream else heads.batch
+                yield factors(known, [*heads.summed, *own_matrix])
     elif mark.params["part"] != "pattern":
         for value, known in history_to_products(mark.inputs[0], labels).items():
             # A fused projection is cut up on the way, so only the reshape that split the heads is left to see.

@@ -90,7 +90,7 @@ class Found:
     """The numbers of the neurons in the same layer, if a pruned model's mark gives them."""
 
     @property
-    def name(self) -> tuple[Frame, Var]:
+    def target(self) -> tuple[Frame, Var]:
         """The value's first frame and variable outside any sealed container. The gate goes there."""
         return next(name for name in self.value.names if name[0].seal is None)
 
@@ -100,7 +100,8 @@ class Found:
 
     @cached_property
     def frames(self) -> list[Frame]:
-        return self.name[0].lineage()
+        """The frames around the gate, outermost first."""
+        return self.target[0].lineage()
 
     @cached_property
     def scans(self) -> list[Frame]:
@@ -177,7 +178,7 @@ def number(everything: Sequence[Found]) -> tuple[tuple[Place, ...], Layout]:
 
 def _over_all_devices(found: Found) -> Found:
     """If the value is inside a `shard_map`, count its heads and tokens on all devices."""
-    if found.name[0].shard_map is None:
+    if found.target[0].shard_map is None:
         return found
     is_head = found.part == "head"
     try:
@@ -268,7 +269,7 @@ def _layers(passes: Sequence[list[_Run]]) -> list[list[list[_Run]]]:
 
 
 def _place(found: Found, table: np.ndarray, shares_a_row: bool) -> Place:
-    frame, var = found.name
+    frame, var = found.target
     in_while = any(each.kind == "while" for each in found.frames)
     n_repeats = math.prod(each.eqn.params["length"] for each in found.scans if each in found.repeating)
     repeats = shares_a_row or in_while or several(n_repeats)

@@ -19,13 +19,27 @@ import jax.numpy as jnp
 from ..marker import MARK
 from ..versions import type_of
 from .attention import AttentionProduct, feature_factors
-from .axes import Factor, Labels, both_orders, factors, history, history_to_products, overlaps, roles, sides
+from .axes import Factor, Labels, both_orders, factors, history, history_to_products, overlaps, roles, sides_from
 from .flow import INEXACT, Flow, Ungatable, is_new, spread
 from .graph import Frame, Node, Value, downstream
 from .mixing import mixers
 from .shards import splits_width
-from .sizes import divides, several
+from .sizes import descending, divides, several
 from .widths import JOINED, mapped_apart
+
+_MIXED = "a norm or a scale is taken across heads, and no gate can go before it (put the mark there)"
+# Messages use these words for the nodes whose names a user would not know.
+_PLAIN_NAMES = {
+    MARK: "a `mark` that some of it bypasses",
+    "carried": "the carry of a loop",
+    "carry": "the carry of a loop",
+    "step": "a scan",
+    "kernel": "the results of a kernel",
+    "enter": "a kernel",
+    "shard": "a `shard_map`",
+}
+# The queries' tokens count as merged only if they had several axes within this many values of their projection.
+_MOST_VALUES_TO_A_MERGE = 30
 
 
 @dataclass(frozen=True)
@@ -119,9 +133,6 @@ def _last_shared(node: Node, flow: Flow, operands: Sequence[Value], projections:
     return value
 
 
-_MIXED = "a norm or a scale is taken across heads, and no gate can go before it (put the mark there)"
-
-
 def _before_mixing(flow: Flow, last: Value, mixing: dict[Node, set[Value]], projections: Sequence[Node]) -> Value:
     """Return the last value up to `last` that all mixers read the heads through."""
     common = flow.before_all([last, *(value for read in mixing.values() for value in read)])
@@ -151,17 +162,6 @@ def sealed_in(frame: Frame | None) -> str:
     if name.startswith("custom_"):
         return f"it is inside a `{name.removesuffix('_call')}` function, whose rule would ignore a gate"
     return f"it is inside a `{name}`, where no gate can go"
-
-
-_PLAIN_NAMES = {
-    MARK: "a `mark` that some of it bypasses",
-    "carried": "the carry of a loop",
-    "carry": "the carry of a loop",
-    "step": "a scan",
-    "kernel": "the results of a kernel",
-    "enter": "a kernel",
-    "shard": "a `shard_map`",
-}
 
 
 def _check_no_bypass(
@@ -208,9 +208,7 @@ def _refined(parts: Sequence[Factor], cuts: Sequence[Factor]) -> tuple[Factor, .
         top = part.stride * part.size
         inner = {cut.stride for cut in cuts if several(cut.size) and overlaps(cut, [part])}
         strides = {top, part.stride} | {stride for stride in inner if not divides(stride, part.stride)}
-        # Symbolic sizes cannot be compared, but each stride is a multiple of all the smaller ones.
-        descending = sorted(strides, key=lambda stride: sum(divides(stride, other) for other in strides))
-        for high, low in pairwise(descending):
+        for high, low in pairwise(descending(strides)):
             if not divides(low, high):
                 raise Ungatable("its projections split it into heads in different ways")
             refined.append(part._replace(stride=low, size=high // low))
@@ -219,9 +217,7 @@ def _refined(parts: Sequence[Factor], cuts: Sequence[Factor]) -> tuple[Factor, .
 
 def _heads(node: Node, operand: int, labels: Labels, cuts: Sequence[Factor]) -> tuple[Factor, ...]:
     """Return the factors that a projection sums over besides the head width, in the order of the weight's axes."""
-    both = sides(node)
-    assert both is not None
-    heads, weight = both[operand], both[1 - operand]
+    heads, weight = sides_from(node, operand)
     if apart := _refined(factors(labels, heads.batch), cuts):
         raise Ungatable(
             f"the next product has its own matrix for each of {apart[0].size} slices, which may be heads or "
@@ -282,7 +278,7 @@ def _merged_queries(attention: AttentionProduct) -> bool:
             if "depth" not in roles(labels, side.free.values()):
                 token_axes.update(side.free.values())
         start = tuple(parts if axis in token_axes else () for axis, parts in enumerate(labels))
-        for earlier in history(value, start, lambda *_: True, limit=30).values():
+        for earlier in history(value, start, lambda *_: True, limit=_MOST_VALUES_TO_A_MERGE).values():
             if sum(part.role == "query" and several(part.size) for part in factors(earlier)) > 1:
                 return True
     return False

@@ -16,7 +16,7 @@ from ..._support.digest import sample_digest, short_digest
 from .. import versions
 
 _LOOKED_THROUGH = versions.CALLS | versions.CUSTOM_RULES | {versions.REMAT}
-_COPIES = frozenset({"copy", "copy_p", "device_put", "name", "sharding_constraint", "stop_gradient"})
+_COPIES = frozenset({"copy", "device_put", "name", "sharding_constraint", "stop_gradient"})
 # Whether JAX writes one of these depends on the shapes and types of the arrays.
 _LAYOUTS = frozenset({"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze", "transpose"})
 
@@ -46,7 +46,10 @@ def depends_on(jaxpr: Any, argument: int) -> bool:
 
 
 def _results(jaxpr: Any, inputs: Sequence[str], in_full: bool) -> list[str]:
-    """Return a digest of each result, given those of the jaxpr's constants and then of its arguments."""
+    """Return a digest of each result, given those of the jaxpr's constants and then of its arguments.
+
+    Without `in_full`, the digests are those of the outline, which ignores shapes, types and literals.
+    """
     digests = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atom: Any) -> str:
@@ -60,6 +63,7 @@ def _results(jaxpr: Any, inputs: Sequence[str], in_full: bool) -> list[str]:
 
 
 def _applied(eqn: JaxprEqn, operands: list[str], in_full: bool) -> list[str]:
+    """Return a digest of each of an equation's results, given those of its operands."""
     name = eqn.primitive.name
     if name in _COPIES or (name in _LAYOUTS and not in_full):
         return operands
@@ -78,7 +82,7 @@ def _applied(eqn: JaxprEqn, operands: list[str], in_full: bool) -> list[str]:
 
 
 def _of_body(body: Any, operands: list[str], in_full: bool) -> list[str]:
-    """What an inner call closes over is no input of the whole, so it counts as part of the program."""
+    """Return a digest of each result of a body. Its constants are no inputs of the whole, so their contents count."""
     jaxpr, consts = versions.opened(body)
     of_consts = [sample_digest(const).hex() if in_full else "input" for const in consts]
     return _results(jaxpr, of_consts + operands, in_full)

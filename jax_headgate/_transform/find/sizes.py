@@ -1,5 +1,7 @@
 """Questions about the sizes of axes, which under `jax.export` may be symbols that cannot be ordered."""
 
+from collections.abc import Collection
+
 import jax
 
 
@@ -11,3 +13,8 @@ def several(size: int) -> bool:
 def divides(part: int, whole: int) -> bool:
     """Say whether `whole` is known to be a multiple of `part`."""
     return part != 0 and whole % part == 0
+
+
+def descending(strides: Collection[int]) -> list[int]:
+    """Sort strides from the largest down. Symbols cannot be compared, but each is a multiple of all smaller ones."""
+    return sorted(strides, key=lambda stride: sum(divides(stride, other) for other in strides))

@@ -12,7 +12,7 @@ Terms that read the same array are one branch, so experts that are added one by 
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .axes import COPIES, LAYOUTS, Labels, both_orders, factors, history, roles
 from .graph import Node, Value, ancestors, downstream, reached_from
@@ -46,6 +46,11 @@ class Term(NamedTuple):
     def value(self) -> Value:
         return self.node.inputs[self.operand]
 
+    @property
+    def atom(self) -> Any:
+        """The term's variable or literal in the jaxpr."""
+        return self.node.eqn.invars[self.operand]
+
 
 @dataclass(eq=False)
 class Branch:
@@ -78,15 +83,18 @@ class Residual:
     """The sum that adds a branch to only some of the tokens, as where the last MLP is run on the last token alone."""
 
     def located(self, value: Value) -> Located:
+        """Return a value of the stream with its view."""
         return Located(value, self.view(self.labels[value]))
 
     def view(self, labels: Labels) -> HeadView:
+        """Return the view that reads an array with these labels as one unit for each token of the heads."""
         view = whole_view(labels, self.heads.view)
         if view is None:
             raise PartNotFound("the stream has other tokens than the heads")
         return view
 
     def attention_branch(self) -> Branch:
+        """Return what the attention adds to the stream, if that can be told from what the MLP adds."""
         if self.attention is None or self.attention.reads:
             raise PartNotFound(
                 "its heads and its MLP share a product, a function or a bias before they are added to the stream"
@@ -96,7 +104,7 @@ class Residual:
 
     def mlp(self, is_vouched_for: bool = False) -> Branch | None:
         """Return the layer's MLP, or `None` if it has none. A mark vouches for a branch that does not look like one."""
-        self.attention_branch()
+        self.attention_branch()  # This raises if the MLP cannot be told from the attention.
         if not self.others and self.partial_sum:
             raise PartNotFound(f"a branch is added to only some of the stream's tokens at {self.partial_sum.line}")
         if not self.others:
@@ -111,9 +119,11 @@ class Residual:
     def hidden(self, mlp: Branch) -> Located:
         """Find the input of an MLP's last product."""
         products = [node for node in self._nodes(mlp) if node.name in _PRODUCTS]
-        last = [node for node in products if not any(node.bit & value.upstream for n in products for value in n.inputs)]
+        operands = [value for product in products for value in product.inputs]
+        last = [product for product in products if not any(product.bit & value.upstream for value in operands)]
         if len(last) != 1 or last[0].name != "dot_general":
             raise PartNotFound("its MLP has no one last product, as in a mixture of experts")
+        # The other operand is the weight, which fewer products lead to.
         hidden = max(last[0].inputs, key=lambda value: value.upstream)
         past = history(mlp.terms[0].value, mlp.labels, lambda value, _: bool(value.upstream & last[0].bit))
         if hidden not in past or variable(hidden) is None:
@@ -121,7 +131,7 @@ class Residual:
         return Located(hidden, self.view(past[hidden]))
 
     def _check_biases_have_owners(self, attention: Branch) -> None:
-        """In a parallel block, only its place in the sum says whose a bias is. Refuse one whose place does not."""
+        """Refuse a bias in a parallel block unless its place in the sum shows which branch it belongs to."""
         doubtful = [self.shared_bias] if self.shared_bias else []
         if any(other.reads == {self.values[0]} for other in self.others):
             for branch in (attention, *self.others):
@@ -135,6 +145,7 @@ class Residual:
             )
 
     def _checked(self, branch: Branch) -> Branch:
+        """Return the branch, or refuse it if its sums lie where they cannot be edited."""
         sums = [term.node for term in (*branch.terms, *branch.biases)]
         if any(node.frame.parent is not None for node in sums) or len({node.outputs[0].shape for node in sums}) > 1:
             raise PartNotFound(f"the sum at {sums[-1].line} is inside a loop or a custom rule, or changes its layout")
@@ -147,6 +158,7 @@ class Residual:
         return sorted((node for node in nodes if not past.isdisjoint(node.outputs)), key=lambda node: node.order)
 
     def _check_is_mlp(self, branch: Branch) -> None:
+        """Refuse a branch that mixes tokens, or that is not two products with a nonlinear function between them."""
         nodes, where = self._nodes(branch), branch.terms[0].node.line
         for node in nodes:
             if node.name in ("carry", "conv_general_dilated") or self._sums_over_positions(node):
@@ -200,9 +212,13 @@ def entering_stream(heads: Located) -> tuple[Value, Labels]:
 
 
 def _is_after(value: Value, heads: Value) -> bool:
-    return heads in reached_from(
-        [value], lambda each: each is heads or each.upstream & heads.upstream != heads.upstream
-    )
+    """Say whether a value is computed from the heads."""
+
+    def ends_the_walk(earlier: Value) -> bool:
+        # Whatever is computed from the heads has all their products upstream, so nothing else need be searched.
+        return earlier is heads or (earlier.upstream & heads.upstream) != heads.upstream
+
+    return heads in reached_from([value], ends_the_walk)
 
 
 def _streams_in(value: Value, labels: Labels, before: Collection[Value], count: int) -> Iterator[tuple[Value, Labels]]:
@@ -227,6 +243,7 @@ def _ends_in_a_bias(term: Value) -> bool:
 
 
 def _scales(node: Node) -> bool:
+    """Say whether the node multiplies an array by one number."""
     return node.name == "mul" and any(before_layouts(value).size == 1 for value in node.inputs)
 
 
@@ -286,7 +303,7 @@ def first_change(value: Value, origin: Value) -> Node | None:
 
 def _next_sum(residual: Residual, current: Value, of_other_layers: Collection[Value]) -> tuple[Node, int] | None:
     """Find the first sum of the stream and a branch, and the operand of it that is the stream."""
-    own = {current}
+    own = {current}  # The values that are computed from the stream alone, such as its norm.
 
     def leaves_the_layer(node: Node) -> bool:
         return bool(node.bit) or node.name in _PRODUCTS or any(v in of_other_layers for v in node.inputs if v in own)
@@ -354,7 +371,7 @@ def _branch_of(residual: Residual, term: Term, labels: Labels) -> Branch:
 
 
 def _bias(residual: Residual, stream: Value) -> Term | None:
-    """Return the stored vector that the first user of this value adds to it, if it does."""
+    """Return the bias that the first user of this value of the stream adds to it, or `None` if it adds none."""
     node = stream.users[0]
     if node.name not in _SUMS:
         return None
@@ -372,7 +389,7 @@ def _is_a_bias(residual: Residual, term: Term, stream: Value) -> bool:
 
 
 def _without_biases(residual: Residual, stream: Value) -> tuple[Value, Sequence[Term]]:
-    """Undo a bias that is added just before a branch is, as in `x + b + h @ w`."""
+    """Split off a bias that is added just before a branch, as in `x + b + h @ w`. Return `x` and that bias, if any."""
     node = stream.node
     if node is None or node.name not in _SUMS or len(stream.users) > 1 or stream in residual.values:
         return stream, ()

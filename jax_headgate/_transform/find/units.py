@@ -38,6 +38,7 @@ def variable(value: Value) -> Var | None:
 
 
 def before_layouts(value: Value) -> Value:
+    """Return the value of which this one is only a rearranged, repeated or cast copy."""
     while value.node is not None and value.node.name in LAYOUTS:
         value = value.node.inputs[0]
     return value
@@ -108,7 +109,10 @@ def to_result(node: Node, operand: int, result: Value, labels: Labels) -> Labels
 
 
 def _through_pieces(labels: Labels, links: dict[int, int], shape: Sequence[int]) -> Labels:
-    """An axis that is cut or joined keeps its role, unless it counts heads, whose numbers would then be lost."""
+    """Move labels through an operation of `PIECES`, where `links` maps the axes that it leaves whole.
+
+    An axis that is cut or joined keeps its role, unless it counts heads, whose numbers would then be lost.
+    """
     moved = list(carry(labels, links, shape))
     if len(labels) == len(shape) and all(before == after for before, after in links.items()):
         for axis in set(range(len(shape))) - set(links):

@@ -11,8 +11,8 @@ black box. That is why nothing here needs to know how the softmax is written.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -24,7 +24,7 @@ from .axes import LAYOUTS, Factor, Labels, factors, roles, size_of_role
 from .graph import Node, Value, downstream, reached_from
 from .pieces import PIECES
 from .projection import Projected
-from .sizes import divides, several
+from .sizes import descending, divides, several
 from .units import (
     TOKEN_ROLES,
     Located,
@@ -40,9 +40,11 @@ from .views import HeadView
 
 _WORDS = {"q": "queries", "k": "keys", "v": "values"}
 _ROLE_IN_PRODUCT = {"batch": "example", "query": "position", "key": "position", "depth": "dim", "dim": "dim"}
+# These pass on the numbers of their one operand. Rotary embeddings may be written with complex numbers.
 _MOVES = LAYOUTS | {"conj", "imag", "neg", "real", "shard", "step", "tile"}
 _WRITES = {"dynamic_update_slice", "scatter", "scatter-add"}
 _LINEAR = _MOVES | set(PIECES) | {"add", "add_any", "sub", "reduce_sum", "carry", "carried", "merge", "unshard"}
+# The walk back from a product to its vectors visits at most this many values.
 _MOST_VALUES = 400
 
 
@@ -62,16 +64,13 @@ class AttentionCore:
 
     heads: Located
     products: Sequence[tuple[AttentionProduct, Projected]]
+    _found: dict[str, Vectors] = field(default_factory=dict, init=False, compare=False)
 
     def vectors(self, part: str) -> Vectors:
         """Find the part `q`, `k` or `v`, or raise `PartNotFound`."""
         if part not in self._found:
             self._found[part] = self._find(part)
         return self._found[part]
-
-    @cached_property
-    def _found(self) -> dict[str, Vectors]:
-        return {}
 
     @cached_property
     def mixed(self) -> Located:
@@ -123,12 +122,10 @@ class AttentionCore:
         """Return some values, and all that is computed from them before the head outputs."""
         assert self.heads.value.node is not None
         last = self.heads.value.node.order
-        return {
-            *start,
-            *(value for node in downstream(start, lambda node: node.order >= last) for value in node.outputs),
-        }
+        return _with_results(start, stop=lambda node: node.order >= last)
 
     def _operands(self, part: str) -> dict[Value, Labels]:
+        """Return the queries, keys or values as attention's products read them, each with its labels."""
         if not self.products:
             raise PartNotFound("its heads are marked, and the products that make them cannot be seen")
         operands = {}
@@ -140,6 +137,7 @@ class AttentionCore:
         return operands
 
     def _find(self, part: str) -> Vectors:
+        """Take the earliest array before any rotation that holds just this part, with its whole width."""
         operands, like = self._operands(part), self.heads.view
         dims = {_count(labels, "dim") for labels in operands.values()}
         others = {value for other in _WORDS if other != part for value in self._operands(other)}
@@ -147,10 +145,7 @@ class AttentionCore:
             labels = _completed(known, like)
             if labels is None or {_count(labels, "dim")} != dims or variable(value) is None:
                 continue
-            reached = {
-                value,
-                *(each for node in downstream([value], lambda node: bool(node.bit)) for each in node.outputs),
-            }
+            reached = _with_results([value], stop=lambda node: bool(node.bit))
             read_by = _read_by(labels, like.shape[2])
             if reached.isdisjoint(others) and (part != "q" or len(set(read_by)) == len(read_by)):
                 self._check_no_other_path(value, part, others)
@@ -159,11 +154,17 @@ class AttentionCore:
 
     def _check_no_other_path(self, source: Value, part: str, others: Collection[Value]) -> None:
         """Refuse vectors whose projection also reaches the core past them, as in some relative attention."""
-        projection = 1 << source.upstream.bit_length() >> 1
+        # The projection is the last product that leads to the vectors, so it has their highest bit, or 0 if none does.
+        projection = (1 << source.upstream.bit_length()) >> 1
         stops = {source, *others}
         for value in reached_from([self.mixed.value], lambda value: value in stops or not value.upstream & projection):
             if value not in stops and value.node is not None and projection and value.node.bit == projection:
                 raise PartNotFound(f"its {_WORDS[part]} reach the attention in several ways")
+
+
+def _with_results(start: Collection[Value], stop: Callable[[Node], bool]) -> set[Value]:
+    """Return some values, and the results of all nodes that are `downstream` of them."""
+    return {*start, *(value for node in downstream(start, stop) for value in node.outputs)}
 
 
 def _count(labels: Labels, role: str) -> int:
@@ -179,9 +180,7 @@ def _with_head_numbers(parts: Sequence[Factor], heads: Sequence[Factor]) -> tupl
         own = [head for head in heads if (head.role, head.axis) == (part.role, part.axis)]
         ends = {end for head in own for end in (head.stride, head.stride * head.size)}
         strides = {top, part.stride} | {end for end in ends if divides(part.stride, end) and divides(end, top)}
-        # Symbolic sizes cannot be compared, but each stride is a multiple of all the smaller ones.
-        descending = sorted(strides, key=lambda stride: sum(divides(stride, other) for other in strides))
-        for high, low in pairwise(descending):
+        for high, low in pairwise(descending(strides)):
             head = next(
                 (each for each in own if divides(each.stride, low) and divides(high, each.stride * each.size)), None
             )
@@ -209,7 +208,7 @@ def _before_rotation(operands: dict[Value, Labels], part: str) -> list[tuple[Val
         if node.name in ("mul", "div") and data:
             table = 1 - data[0]
             if _depends_on_position(node.inputs[table], to_operand(node, table, value, labels)):
-                found.clear()
+                found.clear()  # This is a rotation, so all that was found so far comes after one.
             elif is_alone and not _is_a_number(node.inputs[table]):
                 break  # This is the weight of a norm.
         if not data:
@@ -257,7 +256,8 @@ def _data_operands(node: Node, result: Value, labels: Labels, part: str) -> list
         choices = [i for i, operand in enumerate(node.inputs) if i != flag and not _is_a_number(operand)]
         return choices if stored[flag] and not any(stored[i] for i in choices) else []
     if node.name in ("mul", "div"):
-        for scaled in [0] if node.name == "div" else [0, 1]:
+        may_be_scaled = [0] if node.name == "div" else [0, 1]
+        for scaled in may_be_scaled:
             if stored[1 - scaled] and (_is_a_number(node.inputs[1 - scaled]) or not stored[scaled]):
                 return [scaled]
     return []
@@ -280,6 +280,7 @@ def _is_stored(value: Value) -> bool:
 
 
 def _is_wave(value: Value) -> bool:
+    """Say whether a value is a sine, a cosine or a complex exponential, as the tables of a rotary embedding are."""
     node = value.node
     if node is not None and node.name == "exp":
         return type_of(node.eqn.outvars[0]).dtype.kind == "c"
@@ -294,18 +295,26 @@ def _completed(labels: Labels, like: HeadView) -> Labels | None:
     """Give a role to each factor that lost its own, as the number of a block does. Return `None` if that is a guess."""
     labels = tuple(tuple(part for part in parts if several(part.size)) for parts in labels)
     lacks_examples = _count(labels, "example") != like.shape[0]
-    completed, has_lost_tokens = [], False
+    by_axis, has_lost_tokens = [], False
     for axis, parts in enumerate(labels):
         beside = roles(labels, [axis])
-        role = "dim" if "dim" in beside else "example" if lacks_examples and "position" not in beside else "position"
+        if "dim" in beside:
+            role = "dim"
+        elif lacks_examples and "position" not in beside:
+            role = "example"
+        else:
+            role = "position"
         has_lost_tokens |= "" in beside and role != "dim"
-        completed.append(tuple(part if part.role else part._replace(role=role) for part in parts))
-    tokens = _count(tuple(completed), "example"), _count(tuple(completed), "position")
-    if tokens[0] != like.shape[0] and like.clear:
-        return None
-    if has_lost_tokens and (tokens != like.shape[:2] if like.clear else math.prod(tokens) != math.prod(like.shape[:2])):
-        return None
-    return tuple(completed)
+        by_axis.append(tuple(part if part.role else part._replace(role=role) for part in parts))
+
+    completed = tuple(by_axis)
+    tokens = _count(completed, "example"), _count(completed, "position")
+    if like.clear:
+        # Keys may have other positions than the heads, but a role that was given here must make the counts agree.
+        fits = tokens[0] == like.shape[0] and (not has_lost_tokens or tokens == like.shape[:2])
+    else:
+        fits = not has_lost_tokens or math.prod(tokens) == math.prod(like.shape[:2])
+    return completed if fits else None
 
 
 def _read_by(labels: Labels, n_heads: int) -> tuple[int, ...]:

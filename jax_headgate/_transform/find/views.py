@@ -34,7 +34,13 @@ class HeadView:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape `(examples, positions, heads, dim)` that `read` returns."""
         return tuple(math.prod(self.sizes[axis] for axis in group) for group in self.groups)
+
+    def clear_example_axis(self, n_examples: int) -> int | None:
+        """Return the axis of `sizes` that counts examples, if the view is clear and has one such axis of this size."""
+        axes = self.groups[0]
+        return axes[0] if self.clear and [self.sizes[axis] for axis in axes] == [n_examples] else None
 
     def read(self, x: jax.Array) -> jax.Array:
         """Rearrange the model's array into `(examples, positions, heads, dim)`."""

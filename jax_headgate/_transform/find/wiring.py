@@ -65,8 +65,9 @@ def _check_reads_only(start: Sequence[Value], allowed: Collection[Value], inside
             readers = [node for node in value.users if not past.isdisjoint(node.outputs)]
             where = readers[0].line if readers else "its result"
             raise PartNotFound(f"what reads the stream at {where} is no query, key, value, MLP or output")
-    if unread := [value for value in allowed if value not in past and value.node is not None]:
-        raise PartNotFound(f"what is computed at {unread[0].node.line} is not read where an edge would lead")  # type: ignore[union-attr]
+    for value in allowed:
+        if value not in past and value.node is not None:
+            raise PartNotFound(f"what is computed at {value.node.line} is not read where an edge would lead")
 
 
 def check_is_projection(units: Located, branch: Branch, residual: Residual, subject: str) -> None:
@@ -97,6 +98,7 @@ def _differs_by_token(node: Node, of_heads: Mapping[Value, Labels]) -> bool:
 
 
 def _is_affine(node: Node, of_heads: Collection[Value], width: int) -> bool:
+    """Say whether a node only rearranges the heads, adds to them, or multiplies them by a weight."""
     others = [value for value in node.inputs if value not in of_heads]
     if node.name in LAYOUTS or node.name in ("add", "add_any", "sub", "neg"):
         return True

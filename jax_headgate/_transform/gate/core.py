@@ -25,6 +25,7 @@ from .editing import Editor
 
 
 def variable_of(located: Located | Vectors) -> Var:
+    """Return a value's variable in the unrolled jaxpr, for a value that is known to lie outside all containers."""
     var = variable(located.value)
     assert var is not None
     return var
@@ -76,6 +77,7 @@ class Rerun:
         return jax.lax.collapse(by_run, 3)[..., :n_keys]
 
     def _run(self, fixed: Mapping[Var, jax.Array]) -> jax.Array:
+        """Run the core with the replaced vectors, and with the arrays `fixed`, which are in the model's own layout."""
         n_heads = self.mixed.view.shape[2]
         member = members_of_groups(list(self.replaced), n_heads)
         own = {each: x for each, x in self.replaced.items() if each.view.shape[2] == n_heads}
@@ -85,11 +87,13 @@ class Rerun:
         def run(*arrays: jax.Array) -> jax.Array:
             replaced = dict(fixed)
             for each, x in own.items():
-                in_order = x[:, :, np.argsort(np.array(each.read_by))] if each.read_by != tuple(range(n_heads)) else x
-                replaced[variable_of(each)] = each.view.write(in_order, each.value.shape)
+                if each.read_by != tuple(range(n_heads)):
+                    x = x[:, :, np.argsort(np.array(each.read_by))]  # This puts the vectors back in the model's order.
+                replaced[variable_of(each)] = each.view.write(x, each.value.shape)
             for (each, _), x in zip(shared, arrays):
                 replaced[variable_of(each)] = each.view.write(x, each.value.shape)
-            return self.mixed.view.read(self.editor.again([variable_of(self.mixed)], replaced, self.marks_inside)[0])
+            [mixed] = self.editor.again([variable_of(self.mixed)], replaced, self.marks_inside)
+            return self.mixed.view.read(mixed)
 
         if not shared:
             return run()

@@ -63,13 +63,15 @@ def with_feature_counts(selection: Selection, of_hosts: Layout) -> Selection:
 
 
 def _result_shape(fn: Callable[[jax.Array], jax.Array], what: str, size: int, dtype: np.dtype) -> tuple[int, ...]:
+    """Return the shape of what `fn` makes of one vector, which must be an array of floats. `what` names `fn`."""
     try:
         # JAX remembers a function's trace, but what the user's function closes over may have changed since.
         result = jax.eval_shape(lambda vector: fn(vector), jax.ShapeDtypeStruct((size,), dtype))
     except (TypeError, ValueError, IndexError) as error:
+        first_line = str(error).partition("\n")[0]
         raise ValueError(
             f"{what} must be a JAX function of one token's vector, of shape ({size},), but on that it raises "
-            f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            f"{type(error).__name__}: {first_line}"
         ) from error
     if not isinstance(result, jax.ShapeDtypeStruct):
         raise ValueError(

@@ -42,6 +42,7 @@ def with_wires(unrolled: Unrolled) -> TracedFunction:
 
 
 def _wire_attention(tagger: Tagger, layer: FoundLayer) -> None:
+    """Put a wire on a layer's queries, keys and values, which receive, and on its heads, which send."""
     editor, residual, own = tagger.editor, layer.residual, layer.heads.row
     stream, mixed, branch = residual.located(residual.values[0]), layer.core.mixed, residual.attention_branch()
     found = {part: layer.vectors(part) for part in (QUERY, KEY, VALUE)}
@@ -58,8 +59,7 @@ def _wire_attention(tagger: Tagger, layer: FoundLayer) -> None:
         return mixed.view.write(Rerun(editor, mixed, replaced).heads(), mixed.value.shape)
 
     def send(view: HeadView, heads: jax.Array) -> jax.Array:
-        terms = [term.node.eqn.invars[term.operand] for term in branch.terms]
-        piece, weights = editor.excerpt(variable_of(layer.heads.located), terms)  # type: ignore[arg-type]
+        piece, weights = editor.excerpt(variable_of(layer.heads.located), [term.atom for term in branch.terms])
         wire = ProjectionWire(piece, view, residual.view(branch.labels))
         return through(wire, own.name, view, heads, *weights)
 

@@ -9,7 +9,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from .. import versions
 from ..marker import MARK
-from .piece import Piece, free_variables, read, shared_piece, variables
+from .piece import Piece, free_variables, needed_for, read, shared_piece, variables
 
 
 class Editor:
@@ -25,6 +25,7 @@ class Editor:
         self.values: dict[Var, Any] = {}
 
     def run(self, *args: jax.Array) -> list[jax.Array]:
+        """Evaluate the jaxpr with all its edits, and return its results."""
         jaxpr = self._jaxpr
         self._write(self.values, [*jaxpr.constvars, *jaxpr.invars], [*self._consts, *args], self.after)
         for eqn in jaxpr.eqns:
@@ -42,13 +43,13 @@ class Editor:
         # Under explicit sharding, the equations take only arrays that are sharded as they were traced.
         values = self.values | {var: versions.sharded_as(x, versions.type_of(var)) for var, x in replaced.items()}
         edits = {var: self.after[var] for var in edited}
-        for eqn in self.between(replaced, targets):
+        for eqn in self._between(replaced, targets):
             self._write(values, eqn.outvars, _apply(eqn, read(values, eqn.invars)), edits)
         return read(values, targets)
 
     def excerpt(self, source: Var, targets: Sequence[Var]) -> tuple[Piece, list[jax.Array]]:
         """Return the function from one variable to some later ones, and the values of its further arguments."""
-        eqns = self.between([source], targets)
+        eqns = self._between([source], targets)
         others = [var for var in free_variables(eqns) if var is not source]
         return shared_piece([source, *others], eqns, targets), list(map(self._ahead, others))
 
@@ -59,7 +60,7 @@ class Editor:
         eqn = self._jaxpr.eqns[self._order[atom]]
         return _apply(eqn, list(map(self._ahead, eqn.invars)))[eqn.outvars.index(atom)]
 
-    def between(self, sources: Collection[Var], targets: Sequence[Var]) -> list[JaxprEqn]:
+    def _between(self, sources: Collection[Var], targets: Sequence[Var]) -> list[JaxprEqn]:
         """List, in order, the equations by which the targets are computed from the sources."""
         first = min(self._order.get(var, -1) for var in sources) + 1
         last = max(self._order.get(var, -1) for var in targets)
@@ -68,12 +69,7 @@ class Editor:
             if not changed.isdisjoint(variables(eqn.invars)) and not any(var in sources for var in eqn.outvars):
                 changed.update(eqn.outvars)
                 reached.append(eqn)
-        wanted, needed = set(targets), []
-        for eqn in reversed(reached):
-            if not wanted.isdisjoint(eqn.outvars):
-                wanted.update(variables(eqn.invars))
-                needed.append(eqn)
-        return needed[::-1]
+        return needed_for(reached, targets, keep_effects=False)
 
     @staticmethod
     def _write(
@@ -82,6 +78,7 @@ class Editor:
         results: Sequence[Any],
         edits: Mapping[Var, Sequence[Callable[[jax.Array], jax.Array]]],
     ) -> None:
+        """Store each result under its variable, after passing it through the edits of that variable."""
         for var, value in zip(names, results, strict=True):
             values[var] = value
             for edit in edits.get(var, ()):
@@ -89,4 +86,5 @@ class Editor:
 
 
 def _apply(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    """Apply an equation, unless it is one of the old tags, which are dropped."""
     return operands if eqn.primitive.name == MARK else versions.bind(eqn, operands)

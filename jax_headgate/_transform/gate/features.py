@@ -59,7 +59,7 @@ def with_features(traced: TracedFunction, selection: Selection) -> TracedFunctio
     old_rows = {layer.name: row for row, layer in enumerate(traced.layout.layers)}
 
     def order(each: tuple[tuple[Layer, Place], object]) -> int:
-        layer = each[0][0]
+        (layer, _), _ = each
         return traced.layout.index(layer.of)[0] if layer.of else old_rows[layer.name]
 
     rows = sorted(zip(tagged, tags_of(closed), strict=True), key=order)

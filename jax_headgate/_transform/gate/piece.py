@@ -1,7 +1,7 @@
 """`Piece`: some equations of a jaxpr, as a function."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from . import batching
 class Piece:
     """A list of equations, as a function from `inputs` to `outputs`."""
 
-    __name__ = "stage"
+    __name__ = "stage"  # JAX names the compiled program after this.
 
     def __init__(self, inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: Sequence[Var]) -> None:
         self.inputs, self.eqns, self.outputs = inputs, eqns, outputs
@@ -40,6 +40,7 @@ def read(env: Mapping[Any, Any], atoms: Sequence[Any]) -> list[jax.Array]:
 
 
 def variables(atoms: Sequence[Var | Literal]) -> list[Var]:
+    """List the atoms that are variables, and not literals."""
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
@@ -47,3 +48,23 @@ def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
     """List the variables that the equations read and do not make, in order of first use."""
     made = {var for eqn in eqns for var in eqn.outvars}
     return list(dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars) if var not in made))
+
+
+def needed_for(eqns: Sequence[JaxprEqn], results: Collection[Var], keep_effects: bool) -> list[JaxprEqn]:
+    """List, in order, the equations that `results` depend on. With `keep_effects`, side effects are needed too."""
+    wanted, needed = set(results), []
+    for eqn in reversed(eqns):
+        if (keep_effects and eqn.effects) or not wanted.isdisjoint(eqn.outvars):
+            needed.append(eqn)
+            wanted.update(variables(eqn.invars))
+    return needed[::-1]
+
+
+def last_uses(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[Var]]:
+    """List, for each equation, the variables that it is the last to read. `results` are never among them."""
+    seen = set(variables(results))
+    ends = []
+    for eqn in reversed(eqns):
+        ends.append(list(set(variables(eqn.invars)) - seen))
+        seen.update(ends[-1])
+    return ends[::-1]

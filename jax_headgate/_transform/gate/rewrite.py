@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from ..._support.pytrees import Array
 from .. import versions
@@ -21,7 +21,7 @@ from ..find.graph import Path
 from ..find.places import Place
 from ..marker import MARK
 from . import batching
-from .piece import read
+from .piece import last_uses, read
 from .segments import in_segments
 
 
@@ -55,16 +55,6 @@ def evaluate(
     with_places = {place.path[:n] for place in places for n in range(len(place.path) + 1)}
     by_name = {(place.path, place.var): place for place in places}
     return _Evaluator(by_name, with_places, visit, unroll).run(closed, args, (), Moment())
-
-
-def last_uses(eqns: Sequence[JaxprEqn], results: Sequence[Any]) -> list[list[Any]]:
-    """List, for each equation, the variables that it is the last to read. `results` are never among them."""
-    seen = {var for var in results if not isinstance(var, Literal)}
-    ends = []
-    for eqn in reversed(eqns):
-        ends.append(list({var for var in eqn.invars if not isinstance(var, Literal)} - seen))
-        seen.update(ends[-1])
-    return ends[::-1]
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,10 @@ def in_segments(
 
 
 class _Held:
-    """How a variable of the body is held outside the `shard_map`. As it stands, that is by a spec of the user's."""
+    """How a variable of the body is held outside the `shard_map`. This base class holds it by one of the user's specs.
+
+    A device's share goes through `leave` at the end of one segment, and through `enter` at the start of another.
+    """
 
     def __init__(self, spec: P) -> None:
         self.spec = spec
@@ -98,7 +101,7 @@ class _Whole(_Held):
 
 
 class _Segments:
-    """Runs a `shard_map` whose body is one straight line, with a `_pause_p` equation at each place."""
+    """A `shard_map` whose body is one straight line, with a `_pause_p` equation at each place."""
 
     def __init__(self, eqn: JaxprEqn, args: Sequence[jax.Array]) -> None:
         self._eqn = eqn
@@ -107,6 +110,7 @@ class _Segments:
         self._held = {var: _Held(spec) for var, spec in zip(self._body.invars, eqn.params["in_specs"])}
 
     def run(self, stops: Sequence[tuple[Place, Any]], visit: Callable[..., jax.Array]) -> list[jax.Array]:
+        """Run the segments in turn, visit the place after each, and return the results of the `shard_map`."""
         eqns, start = self._body.eqns, 0
         last_use = {var: index for index, eqn in enumerate(eqns) for var in variables(eqn.invars)}
         last_use |= dict.fromkeys(variables(self._body.outvars), len(eqns))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from ..._parts import BlockShape, Layer, Layout, Part, part_of
+from ..._parts import BlockShape, Layer, Layout, Part, Point, part_of
 from ..find.layers import FoundLayer, Tagged
 from ..find.places import Place
 from ..find.stream import Branch
@@ -35,7 +35,7 @@ class _Row:
 
 
 class Tagger:
-    """Its methods prepare edits, which `traced` then carries out."""
+    """A collection of edits to an unrolled function. The methods prepare them, and `traced` carries them out."""
 
     def __init__(self, unrolled: Unrolled) -> None:
         self.unrolled, self.editor = unrolled, Editor(unrolled.jaxpr)
@@ -47,9 +47,11 @@ class Tagger:
         self.editor.after[variable_of(tagged.located)].append(partial(self._tag, kept))
 
     def edit(self, located: Located, change: Callable[[HeadView, jax.Array], jax.Array]) -> None:
+        """Pass a value through `change(view, array)` before anything reads it."""
         self.editor.after[variable_of(located)].append(partial(change, located.view))
 
     def tag_value(self, layer: FoundLayer, part: Part, located: Located) -> None:
+        """Tag a value as a part of a layer."""
         self.edit(located, partial(self.as_part, layer, part))
 
     def tag_branch(
@@ -65,10 +67,10 @@ class Tagger:
         """
         view = layer.residual.view(branch.labels)
         addends = sorted([*branch.terms, *branch.biases], key=lambda term: term.node.order)
-        names = [addend.node.eqn.invars[addend.operand] for addend in addends]
+        names = [addend.atom for addend in addends]
 
         def total(_: jax.Array) -> jax.Array:
-            values = read(self.editor.values, names) if compute is None else compute(names)  # type: ignore[arg-type]
+            values = read(self.editor.values, names) if compute is None else compute(names)
             x = jnp.broadcast_to(reduce(jax.lax.add, values), addends[-1].node.outputs[0].shape)
             for part in parts:
                 x = self.as_part(layer, part, view, x)
@@ -86,6 +88,7 @@ class Tagger:
         assert units is not None
         numbers, unit_dim = units
         if (len(numbers), unit_dim) != (n_units, dim):
+            # The part divides the array in its own way, as neurons divide an MLP's hidden vector.
             divided = view.read(x).reshape(*tokens, len(numbers), unit_dim)
             divided = self.as_part(layer, part, plain_view(divided.shape, view), divided)
             return view.write(divided.reshape(view.shape), x.shape)
@@ -98,7 +101,12 @@ class Tagger:
         closed = jax.make_jaxpr(self.editor.run)(*self.unrolled.jaxpr.in_avals)
         # A marked value that is computed again has two tags, of which only the later is read.
         latest = {row.layer.name: (row, var) for row, var in zip(self._tagged, tags_of(closed), strict=True)}
-        rows = sorted(latest.values(), key=lambda each: (owners.index(each[0].owner), part_of(each[0].layer).point))
+
+        def order(tagged: tuple[_Row, Var]) -> tuple[int, Point]:
+            row, _ = tagged
+            return owners.index(row.owner), part_of(row.layer).point
+
+        rows = sorted(latest.values(), key=order)
         numbers = {row.layer.name: number for number, (row, _) in enumerate(rows)}
 
         layers, places = [], []

@@ -17,7 +17,7 @@ from ..find.places import Place
 
 
 class _Hole(enum.Enum):
-    """Marks where a skeleton had an array. It is an enumeration, so that `is` still recognises it after pickling."""
+    """The leaf that a skeleton has in place of an array. As an enumeration, it keeps its identity through pickling."""
 
     ARRAY = enum.auto()
 

@@ -21,6 +21,8 @@ from .tracing import TracedFunction
 
 @dataclass(frozen=True)
 class Unrolled:
+    """A function as one straight jaxpr, with its attention layers."""
+
     traced: TracedFunction
     """The function as it was written."""
     jaxpr: ClosedJaxpr
@@ -31,6 +33,7 @@ class Unrolled:
 
 
 def unroll(traced: TracedFunction) -> Unrolled:
+    """Unroll a function and find its layers. Raises if a place is in a `cond` or in a loop that repeats it."""
     for place in traced.places:
         if place.repeats:
             raise _not_straight(place)

@@ -10,8 +10,6 @@ from jax.interpreters import mlir
 from ..find.views import HeadView
 from .piece import Piece
 
-WIRE = "headgate_wire"
-
 
 @dataclass(frozen=True)
 class Wire:
@@ -29,7 +27,7 @@ class VectorsWire(Wire):
     """The queries, keys or values of a layer. Its further arguments are the stream, and then those of `piece`."""
 
     piece: Piece
-    """This computes the vectors from the stream, both in the model's own layout."""
+    """The function that computes the vectors from the stream, both in the model's own layout."""
     stream_view: HeadView
     view: HeadView
     read_by: tuple[int, ...]
@@ -41,23 +39,23 @@ class ProjectionWire(Wire):
     """The head outputs of a layer. Its further arguments are those of `piece`."""
 
     piece: Piece
-    """This computes the terms that the heads add to the stream, all in the model's own layout."""
+    """The function that computes the terms that the heads add to the stream, all in the model's own layout."""
     view: HeadView
     stream_view: HeadView
 
 
 @dataclass(frozen=True)
 class HeadsWire(Wire):
-    """Head outputs that have no gates. Attention needs all tokens, so it is here that a chain skips some again."""
+    """Head outputs that have no gates. Attention needs all tokens, so a chain that skips some resumes doing so here."""
 
 
 def through(wire: Wire, row: str, view: HeadView, x: jax.Array, *others: jax.Array) -> jax.Array:
-    """Do what `wired` does, for an array in the model's own layout."""
+    """Put a wire on an array in the model's own layout, which `view` reads."""
     return view.write(wired(wire, row, view.read(x), *others), x.shape)
 
 
 def wired(wire: Wire, row: str, value: jax.Array, *others: jax.Array) -> jax.Array:
-    """Put a wire on a value. `row` is the name of its receivers' or senders' row."""
+    """Put a wire on an `(examples, positions, units, dim)` value. `row` names its row of receivers or senders."""
     return _wire_p.bind(value, *others, wire=wire, row=row)
 
 
@@ -69,7 +67,7 @@ def _first(value: Any, *others: Any, **params: Any) -> Any:
     return value
 
 
-_wire_p = Primitive(WIRE)
+_wire_p = Primitive("headgate_wire")
 _wire_p.def_impl(_first)
 _wire_p.def_abstract_eval(_first)
 mlir.register_lowering(_wire_p, lambda context, value, *others, **params: [value])

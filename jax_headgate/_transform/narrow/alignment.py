@@ -56,7 +56,7 @@ def bind_smaller(eqn: JaxprEqn, operands: Sequence[jax.Array], shape: Shape) -> 
 
 
 def has_plain_types(eqns: Sequence[JaxprEqn]) -> bool:
-    """Whether every result has a fixed shape and no sharding in its type, which a cut would have to respect."""
+    """Say whether every result has a fixed shape and no sharding in its type, which a cut would have to respect."""
     for eqn in eqns:
         for var in eqn.outvars:
             if not isinstance(var.aval, jax.core.ShapedArray):
@@ -65,6 +65,16 @@ def has_plain_types(eqns: Sequence[JaxprEqn]) -> bool:
             if not kind.sharding.mesh.empty or not all(isinstance(size, int) for size in kind.shape):
                 return False
     return True
+
+
+def joined_column(maker: JaxprEqn | None, number: int) -> Any:
+    """If an equation joins columns, as JAX does to build a gather's indices, return one of them, and else `None`."""
+    if maker is None or maker.primitive.name != "concatenate":
+        return None
+    is_along_last_axis = maker.params["dimension"] == len(shape_of(maker.outvars[0])) - 1
+    if is_along_last_axis and all(shape_of(each)[-1] == 1 for each in maker.invars):
+        return maker.invars[number]
+    return None
 
 
 def _elementwise(eqn: JaxprEqn, axis: int) -> Alignment:

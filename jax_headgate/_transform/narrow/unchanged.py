@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from .. import versions
 from ..gate import batching
-from ..gate.piece import read
+from ..gate.piece import read, variables
 from .alignment import Alignment, aligned_axes, bind_smaller, shape_of
 
 # The heads of a rerun and of the baseline come from different programs, which may round in different ways. On GPT-2,
@@ -37,6 +37,7 @@ class Suffix(NamedTuple):
     start: int
 
     def of(self, array: jax.Array) -> jax.Array:
+        """Take this suffix of a whole array."""
         return lax.slice_in_dim(array, self.start, None, axis=self.axis)
 
     def completed(self, suffix: jax.Array, baseline: jax.Array) -> jax.Array:
@@ -71,10 +72,10 @@ class SuffixPlan:
     def of(
         cls, inputs: Sequence[Var], eqns: Sequence[JaxprEqn], outputs: Sequence[Var], forms: Mapping[Var, Form]
     ) -> "SuffixPlan":
-        """`forms` has an entry for each input that a gate can change."""
+        """Plan the equations, given the `forms` of the inputs that a gate can change."""
         forms, steps, completed = dict(forms), [], dict[Var, None]()
         for eqn in eqns:
-            changing = [atom for atom in eqn.invars if not isinstance(atom, Literal) and atom in forms]
+            changing = [var for var in variables(eqn.invars) if var in forms]
             step = _on_suffixes(eqn, forms) or _Step(eqn, None, [])
             if step.form is None:
                 completed.update(dict.fromkeys(var for var in changing if forms[var] is not None))
@@ -116,9 +117,9 @@ def _on_suffixes(eqn: JaxprEqn, forms: Mapping[Var, Form]) -> _Step | None:
     changing = {i: forms[atom] for i, atom in enumerate(eqn.invars) if not isinstance(atom, Literal) and atom in forms}
     suffixes = {number: form for number, form in changing.items() if form is not None}
     starts = {suffix.start for suffix in suffixes.values()}
-    if len(suffixes) < len(changing) or len(starts) != 1:
+    if len(suffixes) < len(changing) or len(starts) != 1 or not eqn.outvars:
         return None
-    for axis in range(len(shape_of(eqn.outvars[0])) if eqn.outvars else 0):
+    for axis in range(len(shape_of(eqn.outvars[0]))):
         alignment = aligned_axes(eqn, axis)
         if alignment is not None and all(alignment[number] == suffix.axis for number, suffix in suffixes.items()):
             return _Step(eqn, Suffix(axis, starts.pop()), alignment)
@@ -166,5 +167,5 @@ class DropUnchanged:
 
 
 def nan_unless(output: jax.Array, held: jax.Array) -> tuple[jax.Array]:
-    """This stage spoils the metric if any token that was taken to be unchanged was not."""
+    """This stage turns the metric into NaN unless an assumption has `held`, such as that some tokens are unchanged."""
     return (jnp.where(held, output, jnp.nan),)

@@ -75,6 +75,7 @@ class _Plan:
 
 
 def _is_worth_windows(eqn: JaxprEqn, windows: set[Window]) -> bool:
+    """Say whether computing these windows of an equation's result is much less work than computing all of it."""
     computed = {_computable(eqn, window) for window in windows}
     n_entries = math.prod(shape_of(eqn.outvars[0]))
     return bool(computed) and 0 < sum(window.n_entries for window in computed) <= _MOST_SHARE * n_entries
@@ -136,6 +137,7 @@ class _Evaluation:
         return atom.val if isinstance(atom, Literal) else self._whole[atom]
 
     def _read(self, eqn: JaxprEqn, read: Read) -> jax.Array:
+        """Evaluate a slice or gather, after computing the windows that it needs."""
         operand, *others = eqn.invars
         indices = list(map(self._value, others))
         if not self._is_in_windows(operand):
@@ -164,12 +166,14 @@ class _Evaluation:
                 waiting += zip(eqn.invars, _operand_windows(eqn, computable))
 
     def _window(self, atom: Any, window: Window) -> jax.Array:
+        """Cut a window out of a value that has been computed, in full or in a wider window."""
         if not self._is_in_windows(atom):
             return take(self._value(atom), Window.whole(shape_of(atom)), window, self._columns)
         computed = _computable(self._plan.in_windows[atom], window)
         return take(self._windows[atom, computed], computed, window, self._columns)
 
     def _compute(self, eqn: JaxprEqn, window: Window) -> jax.Array:
+        """Compute a window of an equation's result from windows of its operands."""
         windows = _operand_windows(eqn, window)
         operands = list(map(self._window, eqn.invars, windows))
         if _is_plain_slice(eqn):

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from ..find.fingerprint import parameters
-from .alignment import Shape, shape_of
+from .alignment import Shape, joined_column, shape_of
 
 Columns = Mapping[Hashable, jax.Array]
 """The vectors of indices that windows start at, by name. Each has one index for each point."""
@@ -70,7 +70,7 @@ def take(value: jax.Array, held: Window, wanted: Window, columns: Columns) -> ja
 
 
 class IndexNames:
-    """This gives integer variables names that are equal if they are computed in the same way from the same values.
+    """Names for integer variables, which are equal if the variables are computed alike from the same values.
 
     `logits[rows, -1, right]` and `logits[rows, -1, wrong]` each build their own indices. With these names, both are
     seen to read the same tokens, which are then computed only once.
@@ -88,16 +88,15 @@ class IndexNames:
 
     def name(self, atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return atom.aval, repr(atom.val) if not shape_of(atom) else id(atom)
+            contents = id(atom) if shape_of(atom) else repr(atom.val)
+            return atom.aval, contents
         return self._names.get(atom, atom)
 
     def column(self, indices: Any, number: int) -> Hashable:
-        """Name `indices[..., number]`. JAX builds the indices of a gather by joining such columns."""
+        """Return the name of `indices[..., number]`."""
         maker = None if isinstance(indices, Literal) else self._makers.get(indices)
-        if maker is not None and maker.primitive.name == "concatenate":
-            joins_columns = maker.params["dimension"] == len(shape_of(indices)) - 1
-            if joins_columns and all(shape_of(each)[-1] == 1 for each in maker.invars):
-                return self.name(maker.invars[number]), 0
+        if (column := joined_column(maker, number)) is not None:
+            return self.name(column), 0
         return self.name(indices), number
 
 
@@ -131,13 +130,13 @@ class Read:
         for axis, size in enumerate(sizes):
             # Indices are clipped so that the window fits, so a column's name includes its largest value.
             largest = self._operand_shape[axis] - size
-            spans.append(
-                Extent(size, 0, (starts_by_axis[axis], largest) if largest and axis in starts_by_axis else None)
-            )
+            column = (starts_by_axis[axis], largest) if largest and axis in starts_by_axis else None
+            spans.append(Extent(size, 0, column))
         self.window = Window.of(tuple(spans), math.prod(self._points_shape))
 
     @staticmethod
     def is_one(eqn: JaxprEqn) -> bool:
+        """Say whether an equation can be made a `Read`."""
         name = eqn.primitive.name
         if name == "slice":
             return all(stride == 1 for stride in eqn.params["strides"] or ())

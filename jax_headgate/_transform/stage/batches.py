@@ -57,7 +57,10 @@ def arrays_of(batch: Batch) -> list[Array]:
 
 
 class BatchReader:
-    """Each thread keeps one iterator and one batch, so reading the batches in order reads the stream once."""
+    """Access by index to a stream of batches.
+
+    Each thread keeps one iterator and one batch, so reading the batches in order reads the stream once.
+    """
 
     def __init__(self, batches: Batches, fn: Callable[..., PyTree], n_other_args: int) -> None:
         if isinstance(batches, Iterator):
@@ -76,6 +79,7 @@ class BatchReader:
         self._cursor = threading.local()
 
     def first_pass(self) -> Iterator[Batch]:
+        """Yield every batch, and note its digest."""
         for item in self._open():
             batch = self._as_batch(item)
             self.digests.append(digest(*arrays_of(batch)))
@@ -98,6 +102,7 @@ class BatchReader:
         return cursor.arrays[number]
 
     def _item(self, index: int) -> object:
+        """Read the stream's item at `index`, starting again if this thread's iterator has passed it."""
         if isinstance(self._batches, Sequence) and index < len(self._batches):
             return self._batches[index]
         cursor = self._cursor
@@ -127,7 +132,7 @@ class BatchReader:
         return Batch(*args, counterfactual=counterfactual, mask=mask, templates=templates, positions=item.positions)
 
     def _takes(self, count: int) -> bool:
-        """Whether the function can be called with this many arguments from a batch."""
+        """Say whether the function can be called with this many arguments from a batch."""
         try:
             inspect.signature(self._fn).bind(*[None] * (self._n_other_args + count))
         except TypeError:

@@ -13,7 +13,6 @@ from ..._chains.stages import Key, loaded
 from ..._parts import Selection
 from ..._support.pytrees import Array, PyTree, node, static
 from .. import versions
-from ..find.views import HeadView
 from ..gate.selecting import selected
 from ..gate.tracing import Skeleton, split
 from .labels import Indices
@@ -25,7 +24,10 @@ from .trials import check_examples_are_independent, example_axes
 
 @node
 class BoundFunction:
-    """In a stream of batches, the arrays of a batch are `Deferred`, and are read only when a chain runs."""
+    """One call of a function: its stages, its arrays, and what is known of its tokens.
+
+    In a stream of batches, the arrays of a batch are `Deferred`, and are read only when a chain runs.
+    """
 
     staged: StagedFunction = static()
     arrays: Sequence[Array]
@@ -110,9 +112,9 @@ class BoundFunction:
 
 def _settle(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Array]) -> None:
     """Find which axis of each place counts the examples."""
-    size, places = staged.first_size, staged.traced.places
-    if size > 1 and _keeps_examples_apart(staged) and all(_leads_with(place.view, size) for place in places):
-        staged.settle([place.view.groups[0][0] for place in places], has_been_run=True)
+    candidates = [place.view.clear_example_axis(staged.first_size) for place in staged.traced.places]
+    if _keeps_examples_apart(staged) and None not in candidates:
+        staged.settle(candidates, has_been_run=True)
     elif under_a_transform((arrays, consts)):
         staged.settle(proven_example_axes(staged), has_been_run=False)
     else:
@@ -120,12 +122,8 @@ def _settle(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Ar
 
 
 def _keeps_examples_apart(staged: StagedFunction) -> bool:
-    """Whether the function is one of our own, whose examples never mix, and so needs no trial runs to show that."""
+    """Say whether the function is one of our own, whose examples never mix, and so needs no trial runs to show that."""
     return getattr(staged.fn, "_keeps_examples_apart", False)
-
-
-def _leads_with(view: HeadView, size: int) -> bool:
-    return view.clear and [view.sizes[axis] for axis in view.groups[0]] == [size]
 
 
 def _as_array(array: Array, has_examples: bool) -> Array:
@@ -151,6 +149,7 @@ def _on_its_mesh(staged: StagedFunction, arrays: PyTree) -> PyTree:
 
 
 def _type_of(array: Array) -> jax.core.ShapedArray:
+    """Return the type that JAX gives an array, without reading all of one that is mapped from a file."""
     if isinstance(array, np.memmap):
         return jax.typeof(jnp.asarray(array[:1])).update(shape=array.shape)
     return jax.typeof(array)

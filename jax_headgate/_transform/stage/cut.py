@@ -26,8 +26,8 @@ from .. import versions
 from ..find.axes import LAYOUTS
 from ..find.places import Place
 from ..find.views import HeadView
-from ..gate.piece import free_variables, shared_piece, variables
-from ..gate.rewrite import Moment, evaluate, last_uses
+from ..gate.piece import free_variables, last_uses, needed_for, shared_piece, variables
+from ..gate.rewrite import Moment, evaluate
 from ..gate.tracing import TracedFunction
 from ..gate.wires import is_wire
 from ..narrow.unread import without_unread
@@ -76,6 +76,10 @@ class Cut:
     def gaps(self) -> list[SiteGap]:
         return [step for step in self.steps if isinstance(step, SiteGap)]
 
+    def gaps_of(self, row: int) -> list[SiteGap]:
+        """List the gaps of one row of gates. In a `cond`, a row has a gap in each branch."""
+        return [gap for gap in self.gaps if gap.row == row]
+
 
 def is_cut(eqn: JaxprEqn) -> bool:
     return eqn.primitive is _cut_p
@@ -113,9 +117,10 @@ def with_narrow_end(unrolled: ClosedJaxpr) -> ClosedJaxpr:
 
 def replicated(x: Any) -> Any:
     """Replicate an explicitly sharded array, which allows no gather or scatter along a sharded axis."""
-    sharding = (jax.typeof(x) if isinstance(x, jax.core.Tracer) else x).sharding
     if not jax.typeof(x).sharding.mesh.explicit_axes:
         return x
+    # The mesh in an array's type names no devices, and a tracer has no other.
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
     return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
@@ -164,9 +169,9 @@ def cut(closed: ClosedJaxpr, inputs: Collection[int], lean: bool) -> Cut:
         wanted.update(free_variables(group))
     # The first two stages are put together last, since they make only what the others turned out to want.
     weight_makers = {var: eqn for eqn in weights_only for var in eqn.outvars}
-    input_group = _with_cheap(_needed_for(ungated, wanted), weight_makers, cheap)
+    input_group = _with_cheap(needed_for(ungated, wanted, keep_effects=True), weight_makers, cheap)
     wanted.update(free_variables(input_group))
-    groups = [_needed_for(weights_only, wanted), input_group, *gated_groups]
+    groups = [needed_for(weights_only, wanted, keep_effects=True), input_group, *gated_groups]
 
     keys = {var: key for key, var in enumerate([*jaxpr.invars, *jaxpr.constvars])}
     activations = of_gates | (of_inputs - set(jaxpr.invars))
@@ -188,9 +193,8 @@ def cut(closed: ClosedJaxpr, inputs: Collection[int], lean: bool) -> Cut:
             steps.append(Stage(shared_piece(reads, group, writes), tuple(map(key, reads)), tuple(map(key, writes))))
             working.append(_peak(group, writes, activations))
         if next_cut is not None and is_wire(next_cut):
-            wire = Stage(
-                next_cut.params["wire"], tuple(map(key, variables(next_cut.invars))), (key(next_cut.outvars[0]),)
-            )
+            operands = variables(next_cut.invars)
+            wire = Stage(next_cut.params["wire"], tuple(map(key, operands)), (key(next_cut.outvars[0]),))
             steps.append(wire)
             wires[wire.writes[0]] = next_cut.params["row"]
             kept.append(_bytes(next_cut.outvars[0]))
@@ -215,18 +219,8 @@ def cut(closed: ClosedJaxpr, inputs: Collection[int], lean: bool) -> Cut:
 
 def _needed(jaxpr: Any) -> list[JaxprEqn]:
     """Remove dead code from a jaxpr. Every cut stays, so that a layer which the result ignores still has a site."""
-    cuts = [eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive is _cut_p]
-    return _needed_for(jaxpr.eqns, {*jaxpr.outvars, *cuts})
-
-
-def _needed_for(eqns: Sequence[JaxprEqn], results: Collection[Var]) -> list[JaxprEqn]:
-    """List, in order, the equations that `results` depend on and those that have side effects."""
-    wanted, needed = set(results), []
-    for eqn in reversed(eqns):
-        if eqn.effects or not wanted.isdisjoint(eqn.outvars):
-            needed.append(eqn)
-            wanted.update(variables(eqn.invars))
-    return needed[::-1]
+    cuts = [eqn.outvars[0] for eqn in jaxpr.eqns if is_cut(eqn)]
+    return needed_for(jaxpr.eqns, {*jaxpr.outvars, *cuts}, keep_effects=True)
 
 
 def _with_cheap(eqns: Sequence[JaxprEqn], maker: dict[Var, JaxprEqn], cheap: Collection[str]) -> list[JaxprEqn]:

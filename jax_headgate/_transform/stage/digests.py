@@ -19,7 +19,8 @@ from ..._version import __version__
 from ..find.signature import signature
 from ..gate.dictionary import decoder_digests
 from .bound import BoundFunction
-from .example_arrays import ExampleAxis, example_axes_of_inputs
+from .example_arrays import example_axes_of_inputs
+from .proof import ExampleAxis
 from .tokens import Masks
 
 # An array of at most this many integers is taken for part of a function's metric, as the ids of two answers are.
@@ -55,7 +56,7 @@ class FunctionDigests:
         return {}
 
     def _counts_rows(self, number: int) -> bool:
-        """Whether an input is a constant that says nothing of an example but where in its batch it is."""
+        """Say whether an input is a constant such as `arange(n)`, which tells only where in its batch an example is."""
         if number < len(self._bound.arrays):
             return False
         const, count = self._consts[number - len(self._bound.arrays)], self._bound.staged.n_examples
@@ -112,7 +113,7 @@ class FunctionDigests:
         return found | {"metric": metric}
 
     def _holds_indices(self, number: int, array: Array) -> bool:
-        """Whether an input that holds no examples is a few integers which choose what the function measures."""
+        """Say whether an input that holds no examples is a few integers which choose what the function measures."""
         if array.size > _MOST_INDICES or not jax.dtypes.issubdtype(array.dtype, np.signedinteger):
             return False
         if number >= len(self._bound.arrays):
@@ -125,6 +126,7 @@ class FunctionDigests:
 
 
 def by_kind(examples: Iterator[Mapping[str, str]]) -> dict[str, list[str]]:
+    """Turn each example's dict of digests into one dict that has a list of digests for each kind."""
     found: dict[str, list[str]] = {}
     for example in examples:
         for kind, value in example.items():
@@ -133,7 +135,7 @@ def by_kind(examples: Iterator[Mapping[str, str]]) -> dict[str, list[str]]:
 
 
 def _on_host(array: Array | Deferred) -> np.ndarray:
-    """Return an array as NumPy's. One that is mapped from a file stays there."""
+    """Return an array as a NumPy array. One that is mapped from a file stays there."""
     read = array.read() if isinstance(array, Deferred) else array
     return np.asarray(jax.random.key_data(read) if jax.dtypes.issubdtype(read.dtype, jax.dtypes.prng_key) else read)
 

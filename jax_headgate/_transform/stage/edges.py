@@ -32,6 +32,7 @@ def with_edges(
     example = None if first.example is None else _flat(first.example, tokens)
     position = _flat(first.position, tokens)
     rows = {layer.name: row for row, layer in enumerate(layout.layers)}
+    # A receiver reads whole rows of senders. This counts the senders up to the end of each row.
     n_sent = np.cumsum([len(layer.heads) for layer in layout.senders.layers]).tolist()
 
     # All that lies between two senders is one call, and the sites of its receivers are a small call before it.
@@ -39,16 +40,20 @@ def with_edges(
     for step in (step for call in calls[start:] for step in call):
         if isinstance(step, Site):
             name = layout.senders.layers[step.layer].name
-            matrix = ("projection", name) if name in wires.values() and step.part and not step.part.is_whole else None
+            is_projected = name in wires.values() and step.part is not None and not step.part.is_whole
+            matrix = ("projection", name) if is_projected else None
             change = Stage(_change, (step.heads, step.reference, matrix), (("change", step.layer),))
-            result += [*filter(None, [tuple(sites)]), (*steps, step.ungated()), (change,)]
+            if sites:
+                result.append(tuple(sites))
+            result += [(*steps, step.ungated()), (change,)]
             sites, steps = [], []
         elif isinstance(step.fn, ProjectionWire):
             result.append((Stage(MatrixOfWire(step.fn), step.reads[1:], (("projection", wires[step.writes[0]]),)),))
             steps.append(replace(step, reads=step.reads[:1]))
         elif step.writes[0] in wires:
             row = rows[wires[step.writes[0]]]
-            changes = tuple(("change", sender) for sender in range(n_sent.index(layout.n_senders(row)) + 1))
+            n_sending_rows = n_sent.index(layout.n_senders(row)) + 1
+            changes = tuple(("change", sender) for sender in range(n_sending_rows))
             sites.append(EdgeSite(row, None, ("offsets", row), example, position, changes=changes))
             receive = _ReceiveVectors(step.fn) if isinstance(step.fn, VectorsWire) else _receive_stream
             steps.append(Stage(receive, (("offsets", row), *step.reads), step.writes))
@@ -67,6 +72,7 @@ def edge_bytes(layout: EdgeLayout, tokens: tuple[int, int]) -> tuple[int, int]:
 
 
 def _flat(array: Array, tokens: tuple[int, int]) -> np.ndarray:
+    """Broadcast a site's examples or positions to all its tokens, and flatten them. They may be traced."""
     return array.__array_namespace__().broadcast_to(array, tokens).reshape(-1)
 
 

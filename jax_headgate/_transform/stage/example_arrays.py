@@ -9,31 +9,23 @@ Where an equation is not known here, every axis that might count examples is fol
 makes two examples less likely to be taken for one.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal
 
 from .. import versions
 from ..narrow.alignment import aligned_axes, shape_of
-from .proof import counted_axes
+from .proof import ExampleAxis, counted_axes
 
 # Where one of these does not keep the example axis as it is, it moves examples to other indices.
 _MOVING = frozenset({"concatenate", "dynamic_slice", "pad", "reshape", "rev", "slice", "split", "stack"})
 
 
-class ExampleAxis(NamedTuple):
-    """Index `i` along `axis` of an array belongs to example `i // stride % n_examples`."""
-
-    axis: int
-    stride: int = 1
-
-
 class _TrailLost(Exception):
-    pass
+    """Raised at an equation through which the example axis cannot be followed."""
 
 
 def example_axes_of_inputs(jaxpr: Any, consts: Sequence[Any], n_examples: int) -> dict[int, ExampleAxis] | None:
@@ -61,6 +53,7 @@ def example_axes_of_inputs(jaxpr: Any, consts: Sequence[Any], n_examples: int) -
 def _followed_back(
     jaxpr: Any, consts: Sequence[Any], of_results: Sequence[set[ExampleAxis]], count: int
 ) -> dict[Any, set[ExampleAxis]]:
+    """Return the axes of each variable that may count the `count` examples, given those of the results."""
     reached: dict[Any, set[ExampleAxis]] = defaultdict(set)
 
     def add(atoms: Sequence[Any], axes: Iterable[Iterable[ExampleAxis]]) -> None:
@@ -80,11 +73,10 @@ def _followed_back(
                 raise _TrailLost  # These examples are closed over by an inner call, out of reach.
             add(eqn.invars, [inside[var] for var in body.invars])
             continue
+        counted = partial(counted_axes, eqn, jaxpr, consts)
         for var, axes in zip(eqn.outvars, of_outputs):
             for axis in axes:
-                add(
-                    eqn.invars, _of_operands(eqn, shape_of(var), axis, count, partial(counted_axes, eqn, jaxpr, consts))
-                )
+                add(eqn.invars, _of_operands(eqn, shape_of(var), axis, count, counted))
     return reached
 
 
@@ -99,11 +91,9 @@ def _of_operands(
     if (alignment := aligned_axes(eqn, examples.axis)) is not None:
         return [[] if axis is None else [examples._replace(axis=axis)] for axis in alignment]
     if name == "reshape" and eqn.params["dimensions"] is None:
-        flat_stride = examples.stride * math.prod(shape[examples.axis + 1 :])
-        for axis, length in enumerate(shapes[0]):
-            stride, remainder = divmod(flat_stride, math.prod(shapes[0][axis + 1 :]))
-            if stride and not remainder and length % (stride * count) == 0:
-                return [[ExampleAxis(axis, stride)]]
+        reshaped = examples.reshaped(shape, shapes[0], count)
+        if reshaped is not None:
+            return [[reshaped]]
     if name == "conv_general_dilated" and examples.axis == (specs := eqn.params["dimension_numbers"]).out_spec[0]:
         return [[examples._replace(axis=specs.lhs_spec[0])], []]
     if name == "gather" and examples.axis in (numbers := eqn.params["dimension_numbers"]).offset_dims:

@@ -19,12 +19,13 @@ Indices = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class TokenTexts:
-    """The text of each example's tokens. All of these are equal, so that labels do not change a pytree's structure."""
+    """The text of each example's tokens. Instances all compare equal, so that labels change no pytree's structure."""
 
     rows: tuple[tuple[str, ...], ...] | None = field(default=None, compare=False)
 
     @classmethod
     def checked(cls, staged: StagedFunction, tokens: Sequence[Sequence[object]] | None) -> "TokenTexts":
+        """Check a user's `tokens=`."""
         if tokens is None:
             return cls()
         wanted = staged.n_examples, _length(staged, "label tokens")
@@ -62,7 +63,7 @@ def checked_indices(staged: StagedFunction, positions: Mapping[str, ArrayLike] |
 
 
 def on_axis(staged: StagedFunction, masks: Masks, indices: Indices, axis: PositionAxis | None) -> dict[str, np.ndarray]:
-    """Turn indices into the arrays into indices of the position axis of gates, on which padding has no place."""
+    """Convert named positions, which count padding, to indices on the position axis of gates, which does not."""
     if not indices:
         return {}
     if axis is None or is_traced((masks, indices)):
@@ -86,10 +87,7 @@ def _length(staged: StagedFunction, wish: str) -> int:
     """Return the number of positions, which must be the same in all layers."""
     views = staged.views(staged.first_size)
     lengths = {view.shape[1] for view in views}
-    if (
-        len(lengths) > 1
-        or not all(view.clear for view in views)
-        or any(place.crosses for place in staged.traced.places)
-    ):
+    has_cross_attention = any(place.crosses for place in staged.traced.places)
+    if len(lengths) > 1 or has_cross_attention or not all(view.clear for view in views):
         raise ValueError(f"cannot {wish}: the layers do not all run over one sequence of tokens that is known")
     return lengths.pop()

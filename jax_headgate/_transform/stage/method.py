@@ -21,20 +21,21 @@ class Method:
     """What a stored run records of any arrays that take the place of means."""
 
     def layout(self, staged: StagedFunction) -> Layout:
-        """The rows of gates. A row of tied layers has the name of the first of them."""
+        """Return the rows of gates. A row of tied layers has the name of the first of them."""
         layout = staged.traced.layout
         if not self.tie:
             return staged.traced.edges or layout
         return Layout(tuple(layer for layer in layout.layers if layer.shares is None))
 
     def named_rows(self, staged: StagedFunction) -> Layout:
-        """The rows of parts, each under the name that the user knows it by. Tied layers have that of the first."""
+        """Return every row of the trace, under the name that the user knows. Tied layers have that of the first."""
         layers = staged.traced.layout.layers
         if not self.tie:
             return staged.traced.layout
         return Layout(tuple(layer if layer.shares is None else layers[layer.shares] for layer in layers))
 
     def settings(self, staged: StagedFunction) -> dict[str, object]:
+        """Return what a stored run records of the function and the method."""
         settings = {"function": staged.name, **self.ablation.settings(), "masked": self.masked}
         if staged.selection is not None and staged.selection != HEADS_ONLY:
             settings["parts"] = list(staged.selection.names)

@@ -14,6 +14,7 @@ from .staged import plain_calls
 from .tokens import check_examples_are_known, real_tokens
 
 _PATTERNS = Selection((PATTERN, HEAD))
+# A pattern grows with the square of the length, so batches are kept small.
 _TOKENS_PER_BATCH = 1024
 
 

@@ -35,8 +35,7 @@ def projection_matrices(bound: BoundFunction, rows: Sequence[Layer]) -> dict[str
             editor.after[var].append(partial(_in_place_of, const))
         editor.run(*arrays)
         for name, (layer, units, branch) in writers.items():
-            terms = [term.node.eqn.invars[term.operand] for term in branch.terms]
-            piece, weights = editor.excerpt(variable_of(units), terms)  # type: ignore[arg-type]
+            piece, weights = editor.excerpt(variable_of(units), [term.atom for term in branch.terms])
             wire = ProjectionWire(piece, units.view, layer.residual.view(branch.labels))
             [found[name]] = MatrixOfWire(wire)(*weights)
         return found

@@ -21,7 +21,7 @@ from ..._support.pytrees import is_traced
 from .. import versions
 from ..find.axes import COPIES
 from ..gate.wires import is_wire
-from ..narrow.alignment import aligned_axes, shape_of
+from ..narrow.alignment import aligned_axes, joined_column, shape_of
 from .cut import is_cut
 from .staged import StagedFunction
 
@@ -29,29 +29,36 @@ from .staged import StagedFunction
 _COLLECTIVES = ("pmax", "pmin", "psum", "psum_invariant", "pvary")
 
 
-class _Examples(NamedTuple):
+class ExampleAxis(NamedTuple):
     """Where an array has its examples: index `i` along `axis` belongs to example `i // stride % n_examples`."""
 
     axis: int
     stride: int = 1
 
+    def reshaped(self, before: Sequence[int], after: Sequence[int], n_examples: int) -> "ExampleAxis | None":
+        """Follow the examples from one shape to another. Return `None` unless they lie within one of its axes."""
+        flat_stride = self.stride * math.prod(before[self.axis + 1 :])
+        for axis, size in enumerate(after):
+            stride, remainder = divmod(flat_stride, math.prod(after[axis + 1 :]))
+            if stride and not remainder and size % (stride * n_examples) == 0:
+                return ExampleAxis(axis, stride)
+        return None
+
 
 class _Unproven(Exception):
-    pass
+    """Raised where the jaxpr does not show that the examples stay apart."""
 
 
 def proven_example_axes(staged: StagedFunction) -> list[int | None]:
-    """Return what `trials.example_axes` would. Every place gets `None` unless the proof holds for them all."""
-    size, unknown = staged.first_size, [None] * len(staged.traced.places)
-    views = staged.views(size)
-    if size == 1 or not all(view.clear and [view.sizes[axis] for axis in view.groups[0]] == [size] for view in views):
-        return list(unknown)
-    jaxpr, consts = versions.opened(staged.unrolled(size))
-    try:
-        [result] = _Proof(size).through(jaxpr, [None] * len(jaxpr.invars), consts)
-    except _Unproven:
-        return list(unknown)
-    return [view.groups[0][0] for view in views] if result == _Examples(0) else list(unknown)
+    """Find the example axis of each place from the jaxpr. Every place gets `None` unless the proof holds for all."""
+    size = staged.first_size
+    candidates = [view.clear_example_axis(size) for view in staged.views(size)]
+    if None not in candidates:
+        jaxpr, consts = versions.opened(staged.unrolled(size))
+        with suppress(_Unproven):
+            if _Proof(size).through(jaxpr, [None] * len(jaxpr.invars), consts) == [ExampleAxis(0)]:
+                return candidates
+    return [None] * len(candidates)
 
 
 class _Proof:
@@ -59,21 +66,21 @@ class _Proof:
         self._n_examples = n_examples
 
     def through(
-        self, jaxpr: Any, inputs: Sequence[_Examples | None], consts: Sequence[Any] = ()
-    ) -> list[_Examples | None]:
+        self, jaxpr: Any, inputs: Sequence[ExampleAxis | None], consts: Sequence[Any] = ()
+    ) -> list[ExampleAxis | None]:
         """Follow the examples through a jaxpr. `None` stands for a value that no gate can change."""
-        labels: dict[Var, _Examples | None] = dict(zip(jaxpr.invars, inputs))
+        labels: dict[Var, ExampleAxis | None] = dict(zip(jaxpr.invars, inputs))
         indices = _Indices(jaxpr, dict(zip(jaxpr.constvars, consts)))
 
-        def read(atoms: Sequence[Any]) -> list[_Examples | None]:
+        def read(atoms: Sequence[Any]) -> list[ExampleAxis | None]:
             return [None if isinstance(atom, Literal) else labels.get(atom) for atom in atoms]
 
         for eqn in jaxpr.eqns:
             operands = read(eqn.invars)
             if is_cut(eqn):
-                if operands[0] not in (None, _Examples(0)) or any(operands[1:]):
+                if operands[0] not in (None, ExampleAxis(0)) or any(operands[1:]):
                     raise _Unproven
-                labels[eqn.outvars[0]] = _Examples(0)
+                labels[eqn.outvars[0]] = ExampleAxis(0)
             elif is_wire(eqn):
                 labels[eqn.outvars[0]] = operands[0]
             elif any(operands) and eqn.primitive.name in versions.CUSTOM_RULES | versions.CALLS:
@@ -83,13 +90,17 @@ class _Proof:
                 labels.update(dict.fromkeys(eqn.outvars, self._of_results(eqn, operands, indices)))
         return read(jaxpr.outvars)
 
-    def _of_results(self, eqn: JaxprEqn, operands: list[_Examples | None], indices: "_Indices") -> _Examples:
+    def _of_results(self, eqn: JaxprEqn, operands: list[ExampleAxis | None], indices: "_Indices") -> ExampleAxis:
+        """Say where an equation's results have their examples, or raise `_Unproven` if it may mix them."""
         name, first = eqn.primitive.name, operands[0]
         if first is not None and not any(operands[1:]):
             if name in COPIES or (name in _COLLECTIVES and len(operands) == 1):
                 return first
             if name == "reshape" and eqn.params["dimensions"] is None:
-                return self._reshaped(first, shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]))
+                reshaped = first.reshaped(shape_of(eqn.invars[0]), shape_of(eqn.outvars[0]), self._n_examples)
+                if reshaped is None:
+                    raise _Unproven
+                return reshaped
             if name == "gather":
                 return _gathered(eqn, first, indices)
             if name == "conv_general_dilated" and eqn.params["batch_group_count"] == 1:
@@ -102,20 +113,11 @@ class _Proof:
         for axis in range(len(shape_of(eqn.outvars[0]))):
             alignment = aligned_axes(eqn, axis)
             if alignment and len(strides) == 1 and all(alignment[i] == label.axis for i, label in labelled.items()):
-                return _Examples(axis, strides.pop())
-        raise _Unproven
-
-    def _reshaped(self, label: _Examples, before: Sequence[int], after: Sequence[int]) -> _Examples:
-        """The examples must lie within one axis of the new shape."""
-        flat_stride = label.stride * math.prod(before[label.axis + 1 :])
-        for axis, size in enumerate(after):
-            stride, remainder = divmod(flat_stride, math.prod(after[axis + 1 :]))
-            if stride and not remainder and size % (stride * self._n_examples) == 0:
-                return _Examples(axis, stride)
+                return ExampleAxis(axis, strides.pop())
         raise _Unproven
 
 
-def _gathered(eqn: JaxprEqn, label: _Examples, indices: "_Indices") -> _Examples:
+def _gathered(eqn: JaxprEqn, label: ExampleAxis, indices: "_Indices") -> ExampleAxis:
     """A gather keeps examples apart if it takes their axis whole, is batched over it, or counts along it."""
     axes, shape = eqn.params["dimension_numbers"], shape_of(eqn.invars[0])
     point_axes = [axis for axis in range(len(shape_of(eqn.outvars[0]))) if axis not in axes.offset_dims]
@@ -148,7 +150,7 @@ def counted_axes(gather: JaxprEqn, jaxpr: Any, consts: Sequence[Any]) -> list[in
 
 
 class _Indices:
-    """This works out the indices of a gather that depend on no argument, as the rows in `x[arange(n), answers]` do."""
+    """The values of a gather's indices that depend on no argument, such as the rows in `x[arange(n), answers]`."""
 
     def __init__(self, jaxpr: Any, consts: Mapping[Var, Any]) -> None:
         self._makers = {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if len(eqn.outvars) == 1}
@@ -157,10 +159,8 @@ class _Indices:
     def column(self, atom: Any, number: int) -> np.ndarray:
         """Return `atom[..., number]`, even if the other columns are not known."""
         maker = None if isinstance(atom, Literal) else self._makers.get(atom)
-        if maker is not None and maker.primitive.name == "concatenate":
-            joins_columns = maker.params["dimension"] == len(shape_of(atom)) - 1
-            if joins_columns and all(shape_of(each)[-1] == 1 for each in maker.invars):
-                return self._value(maker.invars[number])[..., 0]
+        if (column := joined_column(maker, number)) is not None:
+            return self._value(column)[..., 0]
         return self._value(atom)[..., number]
 
     def _value(self, atom: Any) -> np.ndarray:

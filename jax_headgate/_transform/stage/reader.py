@@ -105,6 +105,8 @@ def _check_tokens_are_known(bound: BoundFunction, wanted: Collection[str], axis:
 
 @dataclass(frozen=True, kw_only=True)
 class _TapWriter(ChainWriter):
+    """A writer of passes that skip no token, and that keep the values of some rows."""
+
     own: StagedFunction
     """The function with the experiment's own parts. Means and steering vectors belong to its rows."""
 
@@ -141,14 +143,16 @@ class _TapWriter(ChainWriter):
         taps = {}
         for row, layer in enumerate(layout.layers):
             if layer.name in wanted:
-                branches = [gap for gap in sized.cut.gaps if gap.row == row]
+                branches = sized.cut.gaps_of(row)
                 key = _add_tap(calls, branches)
                 taps[layer.name] = Tap(key, self.first_example + picked[:, None], sites[branches[0]].position)
-        return TappedPass(calls, given, taps, own_rows, len(examples), self._kept(sized) + sized.cut.working_bytes)
+        return TappedPass(
+            calls, given, taps, own_rows, len(examples), self._kept_bytes(sized) + sized.cut.working_bytes
+        )
 
 
 def _add_tap(calls: list[Call], branches: Sequence[SiteGap]) -> Key:
-    """Add a call that gives one row's gated value, and return its key. In a `cond`, a row has a gap in each branch."""
+    """Add a call that gives one row's gated value from the gaps of its `branches`, and return its key."""
     reads, key = tuple(key for gap in branches for key in (gap.result, gap.taken)), ("tap", branches[0].row)
     # The value is taken as soon as it exists, so that the pass can end there.
     writers = [index for index, call in enumerate(calls) for step in call if not set(reads).isdisjoint(step.writes)]

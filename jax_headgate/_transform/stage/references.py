@@ -36,7 +36,7 @@ def token_groups(templates: Array | None, picked: np.ndarray, shape: tuple[int, 
     return numbers[picked, None] * shape[1] + np.arange(shape[1], dtype=np.int32)[None]
 
 
-def given(staged: StagedFunction, arrays: GivenArrays, ablation: Ablation, tie: bool) -> GivenTables:
+def checked_tables(staged: StagedFunction, arrays: GivenArrays, ablation: Ablation, tie: bool) -> GivenTables:
     """Check the arrays that a user gives in place of means. With `tie`, one may serve all layers that share weights."""
     if ablation.by_template or not are_arrays(arrays):
         raise ValueError("for a function, `reference=` is arrays of floats that stand in for a plain mean")
@@ -84,7 +84,7 @@ def _recording(bound: BoundFunction, picked: np.ndarray) -> Recording:
     sized = bound.staged.sized(len(picked))
     calls, tallies = plain_calls(sized), []
     for row, mask in enumerate(bound.masks):
-        branches = [gap for gap in sized.cut.gaps if gap.row == row]
+        branches = sized.cut.gaps_of(row)
         reads = tuple(key for gap in branches for key in (gap.heads, gap.taken))
         heads: Key = ("to average", row)
         calls.append((Stage(_to_average, reads, (heads,)),))

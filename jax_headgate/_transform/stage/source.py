@@ -124,7 +124,7 @@ class AnyFunction:
 class _FirstAxis:
     """The position axis of the masks that an experiment was made with, for use while they are traced.
 
-    All of these are equal, so that experiments with different masks have one pytree structure.
+    Instances all compare equal, so that experiments with different masks have one pytree structure.
     """
 
     axis: PositionAxis | None = field(compare=False)
@@ -198,7 +198,7 @@ class FunctionSource(AnyFunction):
         return digest(bound.staged.as_text(), *method.ablation.identity(), method.tie, method.dtype, *arrays)
 
     def _first_changed(self, size: int) -> int:
-        """The first position that patching can change. It takes two passes over the examples to find, and is kept."""
+        """Return the first position that patching can change. Finding it takes two passes, so it is kept."""
         if "first_changed" not in vars(self):
             vars(self)["first_changed"] = first_changed_position([self.bound], size)
         return vars(self)["first_changed"]
@@ -241,7 +241,7 @@ def trace(
 
     means: Sequence[Array] = ()
     if reference is not None:
-        tables = references.given(staged, reference, method.ablation, tie)
+        tables = references.checked_tables(staged, reference, method.ablation, tie)
         check_parts([layer for layer, table in zip(layout.layers, tables) if table is None])
         means = filled_with_means(tables, lambda: references.means_over([bound], None))
         method = method.with_reference(given_settings(tables, layout))

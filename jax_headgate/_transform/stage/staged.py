@@ -22,11 +22,15 @@ from ..find.places import Place
 from ..find.views import HeadView
 from ..gate.parts import with_selection
 from ..gate.tracing import Skeleton, TracedFunction, analyse, split
-from ..versions import identity
 from .cut import Cut, SiteGap, cut, straighten, with_narrow_end
 
 NOWHERE = np.zeros((1, 1), np.int32)
 """The `Site.position` of a site whose positions are not known: all its tokens count as position 0."""
+
+_ANY_BATCH_SIZE = (
+    "With `example_args`, it must work for any number of examples, and every array that has an example axis "
+    "must be among those arguments, not closed over."
+)
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,7 @@ class StagedFunction:
 
     @cached_property
     def _structure(self) -> Hashable:
+        """A key that is equal for two functions only if one compiled program serves both."""
         straight, views = self._straightened(self.first_size)
         jaxpr, _ = versions.opened(straight)
         with self._tracing():
@@ -148,12 +153,12 @@ class StagedFunction:
         return [found[row] for row in range(len(self.traced.layout))]
 
     def follows_examples(self, place: int) -> bool:
-        """Whether row `i` of a place's head outputs belongs to example `i`."""
+        """Say whether row `i` of a place's head outputs belongs to example `i`."""
         has_one_example = self.n_examples == 1 and self.views(1)[place].shape[0] == 1
         return has_one_example or self.example_axes[place] is not None
 
     def takes(self, args: tuple[PyTree, ...]) -> bool:
-        """Whether these arguments are like those that the function was traced for."""
+        """Say whether these arguments are like those that the function was traced for."""
         arrays, skeleton = split((args, {}))
         kinds = [(array.shape, jax.dtypes.canonicalize_dtype(array.dtype, True)) for array in arrays]
         return skeleton.matches(self.arguments) and kinds == [(kind.shape, kind.dtype) for kind in self.types]
@@ -169,8 +174,9 @@ class StagedFunction:
 
     def consts_like(self, other: "StagedFunction", values: Sequence[Array]) -> list[Array]:
         """Return this trace's constants. Those that another trace has too are taken from its `values`."""
-        known = {identity(const): value for const, value in zip(other.consts, values)}
-        return [known[identity(const)] if identity(const) in known else jnp.asarray(const) for const in self.consts]
+        known = {versions.identity(const): value for const, value in zip(other.consts, values)}
+        keys = map(versions.identity, self.consts)
+        return [known[key] if key in known else jnp.asarray(const) for key, const in zip(keys, self.consts)]
 
     def settle(self, example_axes: Sequence[int | None], has_been_run: bool) -> None:
         """Adopt the example axes that the trial runs have shown, and forget stages that were cut with other views."""
@@ -324,11 +330,11 @@ class StagedFunction:
 
         All sizes then share the weights that the function closes over. Masks and the like may belong to one size.
         """
-        known = {identity(const): i for i, const in enumerate(self.consts)}
+        known = {versions.identity(const): i for i, const in enumerate(self.consts)}
         matched = []
         for i, const in enumerate(consts):
-            if identity(const) in known:
-                matched.append(known[identity(const)])
+            if versions.identity(const) in known:
+                matched.append(known[versions.identity(const)])
             elif len(consts) == len(self.consts):
                 # Two traces with equally many constants are taken to have them in the same order.
                 matched.append(self._twin(const, among=[i]))
@@ -353,14 +359,8 @@ class StagedFunction:
         return const if twin is None else twin
 
 
-_ANY_BATCH_SIZE = (
-    "With `example_args`, it must work for any number of examples, and every array that has an example axis "
-    "must be among those arguments, not closed over."
-)
-
-
 def _of_one_example(place: Place) -> Place:
-    """With one example, a lone axis of tokens counts positions, even if it was merged from an image's rows."""
+    """Read a place's lone axis of tokens as the positions of one example, even if it merges an image's rows."""
     if place.repeats or place.view.groups[0]:
         return place
     return replace(place, view=place.view.with_examples(None))

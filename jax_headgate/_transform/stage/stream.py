@@ -50,6 +50,8 @@ class _BatchNote:
 
 @dataclass(frozen=True, eq=False)
 class _Stream:
+    """The batches, the function's trace for each of their shapes, and a note for each batch."""
+
     reader: BatchReader
     traces: Sequence[StagedFunction]
     notes: Sequence[_BatchNote]
@@ -141,7 +143,7 @@ def trace_stream(
     dtype: str = "float32",
     parts: PartsArgument | None = None,
 ) -> StreamSource:
-    """Do what `trace` does, for a function that takes its last arguments from `batches`."""
+    """Cut into stages a function that takes its last arguments from `batches`. The keywords are `Experiment`'s."""
     if under_a_transform(args):
         raise ValueError("`batches=` cannot be read inside a JAX transform: make an Experiment of each batch instead")
     method = Method(choose_ablation(ablation, restore, reference is not None), restore, tie, dtype)
@@ -167,7 +169,7 @@ def trace_stream(
         method.ablation.check_parts(map(part_of, layout.layers))
         method.ablation.check_layout(method.named_rows(survey.traces[0]))
         return replace(source, means=tuple(means())) if method.ablation.takes_means else source
-    tables = references.given(survey.traces[0], reference, method.ablation, tie)
+    tables = references.checked_tables(survey.traces[0], reference, method.ablation, tie)
     if varies_by_token(tables):
         raise ValueError("with `batches=`, each array in `reference=` must be (heads, dim), the same for every token")
     method.ablation.check_parts(part_of(layer) for layer, table in zip(layout.layers, tables) if table is None)
@@ -192,6 +194,7 @@ class _Survey:
         self._n_examples = 0
 
     def add(self, batch: Batch) -> None:
+        """Check the next batch, trace the function if its shape is new, and keep a note of it."""
         self._method.check_arguments(batch.counterfactual, batch.templates)
         shape = self._shape_of(batch)
         staged = self.traces[shape]

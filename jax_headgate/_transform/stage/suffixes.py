@@ -57,7 +57,7 @@ def first_changed_position(calls: Sequence[BoundFunction], size: int | None) -> 
 
 
 def _can_skip(sized: SizedStages) -> bool:
-    """Whether all sites have the same positions, and no equation has an effect or a sharded type."""
+    """Say whether all sites have the same positions, and no equation has an effect or a sharded type."""
     pieces = [step.fn for step in sized.cut.steps if isinstance(step, Stage) and isinstance(step.fn, Piece)]
     eqns = [eqn for piece in pieces for eqn in piece.eqns]
     return (
@@ -74,9 +74,9 @@ class _Narrowed(NamedTuple):
     """One stage's piece, as it runs in each of the two passes."""
 
     unchanged: Piece
-    """This gives the piece's outputs, and then its inner values that `gated` needs the first positions of."""
+    """A function that gives the piece's outputs, and then the inner values whose first positions `gated` needs."""
     gated: Callable[..., tuple[PyTree, ...]]
-    """This takes the piece's inputs, and then values of the unchanged pass."""
+    """A function that takes the piece's inputs, and then values of the unchanged pass."""
     baselines: list[int]
     """Where each of those values is, among the inputs and then the results of `unchanged`."""
     forms: list[Form]
@@ -100,7 +100,7 @@ _narrowed_pieces: weakref.WeakKeyDictionary[Piece, dict[object, _Narrowed]] = we
 
 
 def _narrowed(piece: Piece, forms: dict[int, Form]) -> _Narrowed:
-    """`forms` has an entry for the index of each input that a gate can change."""
+    """Prepare a piece for both passes, given the form of each input that a gate can change, by its index."""
     known, case = _narrowed_pieces.setdefault(piece, {}), tuple(forms.items())
     if case not in known:
         inputs, eqns, outputs = without_custom_rules(list(piece.inputs), piece.eqns, list(piece.outputs))
@@ -116,7 +116,7 @@ def _narrowed(piece: Piece, forms: dict[int, Form]) -> _Narrowed:
 
 
 class SuffixWriter:
-    """This writes the two passes. Keys that are plain numbers belong to the gated one, or else to no pass at all."""
+    """A writer of the two passes. Keys that are plain numbers belong to the gated one, or else to no pass at all."""
 
     def __init__(self, start: int) -> None:
         self._suffix = Suffix(axis=1, start=start)
@@ -146,6 +146,7 @@ class SuffixWriter:
         return "checked output"
 
     def _stage(self, stage: Stage) -> None:
+        """Add a stage that a gate can reach to both passes."""
         forms = {index: self._forms[key] for index, key in enumerate(stage.reads) if key in self._forms}
         narrowed = _narrowed(cast(Piece, stage.fn), forms)
 
@@ -159,7 +160,7 @@ class SuffixWriter:
         self._forms.update(zip(stage.writes, narrowed.forms))
 
     def _wire(self, stage: Stage) -> None:
-        """A wire that computes vectors again needs all positions. Any other treats the tokens one by one."""
+        """Add a wire to the gated pass. One that computes vectors again needs all positions, and others do not."""
         value, [result] = stage.reads[0], stage.writes
         is_by_token = not isinstance(stage.fn, VectorsWire) and self._forms.get(value) == self._suffix
         if isinstance(stage.fn, HeadsWire):
@@ -174,6 +175,7 @@ class SuffixWriter:
         self._unchanged[result] = self._unchanged.get(value, value)
 
     def _site(self, site: Site) -> None:
+        """Add a site that gates only the suffix of its heads."""
         suffix, reference = self._suffix, ("reference's suffix", site.result)
         self.fixed.append((Stage(_Take(suffix), (site.reference,), (reference,)),))
         heads = self._checked_suffix(site.heads, ("suffix", site.result))

@@ -37,7 +37,7 @@ class DecoderMask:
 
 
 def runs_over_encoder(layer: Layer) -> bool:
-    """Whether a loaded model's row is in its encoder, or has the keys or values that are made from its output."""
+    """Say whether a loaded model's row is in its encoder, or has the keys or values that are made from its output."""
     return layer.stack == "encoder" or (layer.stack == "cross" and _holds_keys_or_values(layer))
 
 
@@ -211,7 +211,7 @@ class PositionAxis(NamedTuple):
         return tuple(range(-self.length, 0) if self.from_end else range(self.length))
 
     def indices(self, real: Array) -> Array:
-        """Return one layer's `Site.position`."""
+        """Return one layer's `Site.position`: the index of each real token on this axis, and -1 on padding."""
         xp = real.__array_namespace__()
         counts = real.astype(np.int32)
         indices = counts.cumsum(axis=1) - 1
@@ -246,17 +246,20 @@ def template_labels(staged: StagedFunction, templates: Sequence[Hashable] | Arra
 
 
 def check_examples_are_known(staged: StagedFunction, wish: str) -> None:
+    """Refuse a `wish` unless, at every place, row `i` of the heads is known to belong to example `i`."""
     for number, place in enumerate(staged.traced.places):
         if not staged.follows_examples(number):
             raise _no_example_axis(staged, wish, f"at {place.source}")
 
 
 class Templates(NamedTuple):
+    """The groups of examples that share their means."""
+
     numbers: Array
     """The number of each example's template. These are floats, as masks are."""
     n_templates: int
     line_up: jax.Array | bool
-    """Whether the examples of each template are padded alike. Where that can be seen at once, it is required."""
+    """Whether the examples of each template are padded alike. Unless arrays are traced, `of` raises if they are not."""
 
     @classmethod
     def of(cls, labels: Sequence[Hashable] | Array, masks: Masks) -> "Templates":

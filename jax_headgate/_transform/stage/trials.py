@@ -17,6 +17,10 @@ from ..versions import type_of
 from .cut import SiteGap
 from .staged import StagedFunction
 
+# The other examples may change by this share of the change in those that are switched off, since a GPU may add in
+# another order each time. A change that is infinite or NaN counts as the second number.
+_NOISE, _LARGEST_CHANGE = 1e-4, 1e30
+
 
 def example_axes(staged: StagedFunction, arrays: Sequence[Array], consts: Sequence[Array]) -> list[int | None]:
     """Find the example axis of each place: the axis along which switching heads off changes only the matching results.
@@ -35,8 +39,7 @@ def example_axes(staged: StagedFunction, arrays: Sequence[Array], consts: Sequen
         """Run the function with the heads of the places `members` switched off along `axis`, where `off` is true."""
 
         def gates(gap: SiteGap) -> np.ndarray:
-            view = sized.views[gap.place]
-            return _token_gates(view, axis, off) if gap.place in members else _token_gates(view, None, off)
+            return _token_gates(sized.views[gap.place], axis if gap.place in members else None, off)
 
         return np.asarray(staged.run(sized, given, gates)[sized.cut.output])
 
@@ -54,8 +57,7 @@ def example_axes(staged: StagedFunction, arrays: Sequence[Array], consts: Sequen
             same = (after == baseline) | (np.isnan(after) & np.isnan(baseline))
             with np.errstate(invalid="ignore"):
                 change = np.where(same, 0, np.nan_to_num(np.abs(after - baseline), nan=np.inf, posinf=np.inf))
-            # The others need not stay exactly equal, since a GPU may add in another order each time.
-            if change[~off].max() > 1e-4 * min(change[off].max(), 1e30):
+            if change[~off].max() > _NOISE * min(change[off].max(), _LARGEST_CHANGE):
                 return False
         return True
 
@@ -96,6 +98,7 @@ def check_examples_are_independent(staged: StagedFunction, arrays: Sequence[Arra
         np.asarray(staged.run(sized, staged.given(sized, arrays, consts, batch))[sized.cut.output]) for batch in batches
     )
     dtypes = [type_of(place.var).dtype for place in staged.traced.places]
+    # Results may differ by rounding, and by far more if the model computes in 16 bits.
     coarse = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
     scale = np.abs(one[np.isfinite(one)]).max(initial=0)
     tolerance = 2e-2 if coarse else 1e-4

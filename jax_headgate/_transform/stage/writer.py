@@ -29,11 +29,13 @@ from .tokens import PositionAxis, real_tokens
 
 @dataclass(frozen=True)
 class ChainWriter:
+    """A writer of the chains for one call of a function, under one method of ablation."""
+
     bound: BoundFunction
     method: Method
     means: Sequence[Array]
     axis: PositionAxis | None
-    """This is `None` only where the masks are traced, and gates do not vary by position."""
+    """The position axis of gates. It is `None` only where the masks are traced, and gates do not vary by position."""
     first_example: int = 0
     """The index of the call's first example among all of the experiment's."""
 
@@ -49,9 +51,9 @@ class ChainWriter:
             # The batches are as even as they can be.
             size = math.ceil(count / math.ceil(count / most) / staged.multiple) * staged.multiple
             sized = staged.sized(size)
-            need = self._need(sized)
+            need = self._needed_bytes(sized)
             if self._multiplies_changes(request):
-                need = max(need, change_bytes(sized.cut.steps).wanted(self._kept(sized), sized.cut.working_bytes))
+                need = max(need, change_bytes(sized.cut.steps).wanted(self._kept_bytes(sized), sized.cut.working_bytes))
             if need <= request.memory or size == staged.multiple:
                 return size
             most = min(size - 1, size * max(request.memory, 0) // need)
@@ -67,7 +69,7 @@ class ChainWriter:
         given, sites = bound.given(sized, picked), self._sites(sized, picked, request)
         output: Key
         calls, output = plain_calls(sized, sites.__getitem__), sized.cut.output
-        kept_bytes, other_output, n_skipped = self._kept(sized), None, 0
+        kept_bytes, other_output, n_skipped = self._kept_bytes(sized), None, 0
         rows = max(view.shape[0] * view.shape[1] for view in sized.views)
 
         if ablation.runs_counterfactual:
@@ -111,7 +113,7 @@ class ChainWriter:
             output,
             self.first_example + examples,
             rows=rows,
-            working_bytes=sized.cut.working_bytes + self._of_edges(sized)[1],
+            working_bytes=sized.cut.working_bytes + self._edge_bytes(sized)[1],
             kept_bytes=kept_bytes,
             other_output=other_output,
             is_speculative=is_speculative,
@@ -125,15 +127,19 @@ class ChainWriter:
         return self.method.dtype == "bfloat16" and multiplies_changes(request)
 
     def _sized(self, size: int, request: ChainRequest) -> SizedStages:
-        """Slicing a scan's weights once is faster, but their copy must leave most of the memory to configurations."""
+        """Choose the stages for batches of `size` examples.
+
+        Slicing a scan's weights once is faster, but their copy must leave most of the memory to configurations.
+        """
         staged = self.bound.staged
         if not request.one_program:
             sized = staged.sized(size, lean=False)
-            if self._need(sized) <= request.memory and sized.cut.shared_bytes <= request.memory // 4:
+            if self._needed_bytes(sized) <= request.memory and sized.cut.shared_bytes <= request.memory // 4:
                 return sized
         return staged.sized(size, lean=True)
 
-    def _kept(self, sized: SizedStages) -> int:
+    def _kept_bytes(self, sized: SizedStages) -> int:
+        """Estimate the memory that the baseline keeps, with its references and edges."""
         ablation, kept = self.method.ablation, sized.cut.kept_bytes
         # References that differ between tokens take at most as much as all the values that depend on the examples.
         of_examples = sized.cut.kept_bytes - sized.cut.shared_bytes
@@ -143,14 +149,16 @@ class ChainWriter:
             kept += of_examples
         if isinstance(ablation, ComputedAblation):
             kept += of_examples
-        return kept + self._of_edges(sized)[0]
+        return kept + self._edge_bytes(sized)[0]
 
-    def _of_edges(self, sized: SizedStages) -> tuple[int, int]:
+    def _edge_bytes(self, sized: SizedStages) -> tuple[int, int]:
+        """Estimate what edges add to the memory that the baseline keeps, and to that of one configuration."""
         edges, (n_examples, n_positions, _, _) = self.bound.staged.traced.edges, sized.views[0].shape
         return (0, 0) if edges is None else edge_bytes(edges, (n_examples, n_positions))
 
-    def _need(self, sized: SizedStages) -> int:
-        return 2 * self._kept(sized) + 3 * (sized.cut.working_bytes + self._of_edges(sized)[1])
+    def _needed_bytes(self, sized: SizedStages) -> int:
+        """Estimate the memory that a batch needs: room for two baselines and three configurations."""
+        return 2 * self._kept_bytes(sized) + 3 * (sized.cut.working_bytes + self._edge_bytes(sized)[1])
 
     def _sites(self, sized: SizedStages, picked: np.ndarray, request: ChainRequest) -> dict[SiteGap, Site]:
         """Make the site of each gap, with the examples and positions of its tokens, but no reference yet."""
@@ -186,7 +194,7 @@ class ChainWriter:
         # In a `cond`, the counterfactual may take another branch than the arguments do.
         choices: list[Call] = []
         for row in range(len(staged.traced.layout)):
-            branches = [gap for gap in gaps if gap.row == row]
+            branches = sized.cut.gaps_of(row)
             if len({gap.place for gap in branches}) > 1 and any(gap.taken is not None for gap in branches):
                 for place in (staged.traced.places[gap.place] for gap in branches):
                     if place.repeats:
@@ -211,7 +219,7 @@ class ChainWriter:
 
 
 def _check_wires_fit(staged: StagedFunction) -> None:
-    """The wires read their tokens as the jaxpr suggests, so the trial runs must not have shown other example axes."""
+    """Refuse edges if the trial runs showed other example axes than the jaxpr did, since the wires go by the jaxpr."""
     for place, view in zip(staged.traced.places, staged.views(staged.first_size)):
         if view != place.view:
             raise ValueError(f"the function has no edges: the attention at {place.source} runs across its examples")
