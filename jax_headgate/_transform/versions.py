@@ -14,6 +14,8 @@ from .._support.pytrees import Array, PyTree
 CALLS = frozenset({"jit", "closed_call", "call", "eval_jaxpr"})
 REMAT = "remat2"
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+# These take all the arrays of a pytree in one equation, though each result is a copy of just one operand.
+PYTREE_COPIES = frozenset({"device_put", "optimization_barrier"})
 
 
 def is_jaxpr(value: object) -> bool:
@@ -70,6 +72,15 @@ def bind(eqn: JaxprEqn, args: Sequence[PyTree]) -> Sequence[Any]:
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
         result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
+
+
+def bind_each(eqn: JaxprEqn, args: Sequence[PyTree]) -> list[Any]:
+    """Apply an equation of `PYTREE_COPIES` to each array by itself. Each parameter has an entry for every operand."""
+    results: list[Any] = []
+    for index, arg in enumerate(args):
+        params = {name: entries[index : index + 1] for name, entries in eqn.params.items()}
+        results += bind(eqn.replace(params=params), [arg])
+    return results
 
 
 def varying_axes(tree: PyTree) -> frozenset[str]:

@@ -59,6 +59,16 @@ def test_weights_that_are_copied_together_stay_different_layers(copy):
     assert_close(hg.Experiment(fn, WEIGHTS, X, tie=True)(gates), toys.metric(toys.scaled(WEIGHTS, gates), X))
 
 
+@pytest.mark.parametrize("copy", [jax.device_put, lax.optimization_barrier])
+def test_weights_that_are_copied_together_with_the_stream_have_edges(copy):
+    def fn(weights, x):
+        return toys.score(model(weights, x, lambda w, x: block(*copy((w, x)))))
+
+    # Removing every edge from a head is the same as switching that head off.
+    experiment, gates = hg.Experiment(fn, WEIGHTS, X, parts="edge"), jnp.ones((2, 3)).at[0, 1].set(0)
+    assert_close(experiment(experiment.layout.gates(off="0.1->*")), toys.metric(toys.scaled(WEIGHTS, gates), X))
+
+
 def test_heads_that_are_copied_together_with_other_arrays_are_gated():
     def layer(w, x):
         return finish(*lax.optimization_barrier((w, x, attend(w, x))))

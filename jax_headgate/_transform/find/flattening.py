@@ -128,8 +128,8 @@ class _Builder:
             return self.walk(params["call_jaxpr"], args, inside("sealed"))
         if name == "pvary":
             return args  # It changes only the type.
-        if name in ("device_put", "optimization_barrier"):
-            # These take a whole pytree, and copy each array by itself. One node would make all depend on each other.
+        if name in versions.PYTREE_COPIES:
+            # With one node, every result would seem to be made from every operand.
             return [self.add(name, [arg], [var], frame, eqn)[0] for arg, var in zip(args, eqn.outvars)]
         if name == "shard_map":
             return self.sharded(eqn, bodies[0], args, inside("shard_map"))

@@ -100,6 +100,9 @@ class _Evaluator:
         if self.unroll and _pins_to_one_device(eqn):
             with eqn.ctx.manager:
                 return [versions.sharded_as(x, versions.type_of(var)) for x, var in zip(args, eqn.outvars)]
+        if self.unroll and name in versions.PYTREE_COPIES:
+            # A weight that is copied together with the stream would otherwise seem to depend on the gates.
+            return versions.bind_each(eqn, args)
         if not holds_a_place:
             if self.unroll:
                 # An unrolled jaxpr is either recorded, or cut into stages that handle batching themselves.
