@@ -26,10 +26,9 @@ T = TypeVar("T")
 def mark(x: ArrayLike, n_heads: int | None = None, *, stack: str = DEFAULT_STACK, part: str = "head") -> jax.Array:
     """Say that `x` holds the outputs of `n_heads` heads, side by side, or another part to gate.
 
-    >>> from jax_headgate._transform import find_heads, gated
-    >>> gated(lambda x: mark(x, 2))([[1.0, 0.0]], jnp.ones((1, 4))).tolist()
+    >>> hg.gated(lambda x: hg.mark(x, 2))([[1.0, 0.0]], jnp.ones((1, 4))).tolist()
     [[1.0, 1.0, 0.0, 0.0]]
-    >>> find_heads(lambda x: x + mark(jnp.tanh(x), part="mlp"), jnp.ones((1, 4))).names
+    >>> hg.find_heads(lambda x: x + hg.mark(jnp.tanh(x), part="mlp"), jnp.ones((1, 4))).names
     ['mlp.0']
 
     Args:
