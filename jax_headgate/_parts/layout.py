@@ -13,7 +13,6 @@ import numpy as np
 from .._support.arguments import public
 from .attention import HEAD
 from .feature_rows import features_in
-from .feature_rows import row_of_features as row_of_features
 from .features import FEATURE_MARK, host_part
 from .gate_array import made_for_other_parts, remembering
 from .layer import DEFAULT_STACK, Layer, Unit, part_of

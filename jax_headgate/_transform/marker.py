@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from .._parts import Layer, gateable_parts
-from .._parts.layout import DEFAULT_STACK
+from .._parts.layer import DEFAULT_STACK
 from .._parts.neuron import NEURON
 
 MARK = "headgate_mark"

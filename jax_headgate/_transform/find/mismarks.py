@@ -11,7 +11,7 @@ nothing fails. Shapes cannot tell that from `(batch, windows, 2, width)`, so the
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 
-from ..._parts.layout import DEFAULT_STACK
+from ..._parts.layer import DEFAULT_STACK
 from .attention import AttentionProduct, feature_factors, operand_labels, weights_and_values
 from .axes import (
     Factor,

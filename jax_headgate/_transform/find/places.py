@@ -27,7 +27,7 @@ import numpy as np
 from jax.extend.core import Var
 
 from ..._parts import Layer, Layout
-from ..._parts.layout import DEFAULT_STACK
+from ..._parts.layer import DEFAULT_STACK
 from ..._parts.part import part_named
 from .devices import Shares, Undivided, across_devices
 from .graph import Frame, Node, Path, Value

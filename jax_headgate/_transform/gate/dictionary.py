@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._parts import Features, Layer, Layout, Selection
-from ..._parts.layout import row_of_features
+from ..._parts.feature_rows import row_of_features
 from ..._support.digest import digest, sample_digest, short_digest
 from ..._support.pytrees import Array, node, static
 from .. import versions
