@@ -12,8 +12,9 @@ PAGE = Path(__file__).parents[1] / "docs/speed.md"
 
 
 def markdown(rows):
-    """A table, from a dict of cells for each row."""
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    """A table, from a dict of cells for each row. A column that no row fills is left out."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in rows)]
     return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
@@ -77,7 +78,7 @@ if __name__ == "__main__":
     if not sys.argv[1:]:
         raise SystemExit("name at least one results file")
     between_markers = r"(?s)(?<=<!-- table.py -->\n).*?(?=<!-- end -->)"
-    text, count = re.subn(between_markers, lambda _: tables(sys.argv[1:]), PAGE.read_text("utf-8"))
+    text, count = re.subn(between_markers, lambda _: f"\n{tables(sys.argv[1:])}\n", PAGE.read_text("utf-8"))
     if count != 1:
         raise SystemExit("keep the markers in docs/speed.md")
     PAGE.write_text(text, "utf-8")

@@ -154,7 +154,7 @@ def key_to(graph: EdgeGraph, ablating: str) -> list[str]:
     n_drawn, n_edges = len(graph.drawn), len(graph.edges)
     whole = "the circuit's" if graph.is_circuit else "the"
     edges = "edges" if graph.is_circuit else "measured edges"
-    sentences = []
+    sentences = ["Each box is a head or an MLP, and 9.6 is head 6 of layer 9."]
     if n_drawn < n_edges:
         sentences.append(
             f"This shows {n_drawn} of {whole} {n_edges:,} {edges}: those with the largest effects, and any that join "

@@ -20,6 +20,7 @@ from .axes import Index, axes_of
 from .data import ScoreData, clip, exactly_zero, margin, size
 from .intervention import Intervention, intervention_of, settings_of_run
 from .significance import FALSE_DISCOVERY_RATE
+from .timeline import TIMELINE
 
 _LONGEST_PROMPT, _LONGEST_ANSWER, _MOST_ANSWERS = 240, 60, 3
 HOW_HEADS_READ = (
@@ -275,6 +276,8 @@ def names(scores: ScoreData) -> str:
         clauses.append("a word such as encoder or cross names the stack of layers")
     if axes_of(scores).has_positions:
         clauses.append("@ gives the position of a token")
+    if timeline := scores.details.get(TIMELINE):
+        clauses.append(f"the encoder's tokens are frames of sound, each {timeline['seconds_per_frame']:g} s long")
     if "image" in scores.details.get("task", ()):
         clauses.append("token 0 is the class token, and token r2c5 is the patch in row 2 and column 5")
     return f"In names, {'; '.join(clauses)}. Numbers count from 0."
