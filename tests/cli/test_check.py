@@ -18,7 +18,7 @@ from jax_headgate._check.throughput import Case, time_sweep
 from jax_headgate._cli import main
 
 TABLES = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/table.py"))["tables"]
-EARLIER_RESULTS = Path(__file__).parents[2] / "benchmarks/results/epyc-2-cores.json"
+EARLIER_RESULTS = Path(__file__).parents[1] / "data/earlier_throughput.json"
 
 
 def with_errors(name, *errors):

@@ -5,7 +5,10 @@ import io
 import os
 import shutil
 
+import pypdf
 import pytest
+from selenium import webdriver
+from selenium.webdriver.support.wait import WebDriverWait
 
 _CHROMIUM_FLAGS = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync "
@@ -37,20 +40,15 @@ class Browser:
         self.actions().send_keys(*keys).perform()
 
     def actions(self):
-        from selenium.webdriver import ActionChains
-
-        return ActionChains(self.driver, duration=0)
+        return webdriver.ActionChains(self.driver, duration=0)
 
     def pdf(self):
         """Print the page, and return a reader of the PDF."""
-        import pypdf
-
         return pypdf.PdfReader(io.BytesIO(base64.b64decode(self.driver.print_page())))
 
 
 class Chromium(Browser):
     def __init__(self, folder):
-        webdriver = pytest.importorskip("selenium.webdriver", reason="the browser tests need selenium")
         options = webdriver.ChromeOptions()
         options.binary_location = _program("chromium", "chromium-browser")
         flags = [*_CHROMIUM_FLAGS.split(), f"user-data-dir={folder}"]
@@ -75,7 +73,6 @@ class Chromium(Browser):
 
 class Firefox(Browser):
     def __init__(self, folder):
-        webdriver = pytest.importorskip("selenium.webdriver", reason="the browser tests need selenium")
         options = webdriver.FirefoxOptions()
         options.binary_location = _program("firefox-esr", "firefox")
         options.add_argument("-headless")
@@ -98,6 +95,9 @@ class Firefox(Browser):
         with self.driver.context(self.driver.CONTEXT_CHROME):
             script = "Services.prefs.setIntPref('layout.css.prefers-color-scheme.content-override', arguments[0])"
             self.run(script, {"dark": 0, "light": 1}[theme])
+        # The page learns of the change a moment later.
+        has_theme = f"return matchMedia('(prefers-color-scheme: {theme})').matches"
+        WebDriverWait(self.driver, 10, poll_frequency=0.02).until(lambda _: self.run(has_theme))
 
     def errors(self):
         errors = list(self._errors)
