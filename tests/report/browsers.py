@@ -36,6 +36,11 @@ class Browser:
     def run(self, script, *arguments):
         return self.driver.execute_script(script, *arguments)
 
+    def click(self, element):
+        """Scroll an element to the middle of the screen, where no bar covers it, and click it."""
+        self.run("arguments[0].scrollIntoView({block: 'center'})", element)
+        self.actions().click(element).perform()
+
     def press(self, *keys):
         self.actions().send_keys(*keys).perform()
 

@@ -69,7 +69,7 @@ def test_choosing_a_head_lists_the_prompts_it_affects_most(show):
     assert page.texts("#affected .hint")[0] == " row 3, baseline 3"
     assert page.texts("#tip")[0].endswith("within noise")
     assert page.texts("#facts dd") == ["+0.5", "-4.47 to +5.47", "0.85", "within noise"]
-    page.find("#effects td button")[1].click()
+    page.click(page.find("#effects td button")[1])
     assert page.texts("#chosen, #affected b") == ["0.0", "-5", "-4", "-3"]
 
 
@@ -254,9 +254,7 @@ def test_a_circuit_shows_its_heads_and_the_rows_of_held_out_prompts(show):
 def test_choosing_a_node_shows_all_that_it_reads_and_feeds(show):
     kept = {"embed->v.0.1": -1, "embed->k.1.0": 0.25, "0.1->q.1.0": -0.5, "embed->q.1.0": 0.75, "1.0->mlp.1": 0.125}
     page = show(samples.edge_circuit(kept | {"mlp.1->out": -2, "1.0->out": -3}))
-    [node] = page.find('.node[data-node="1.0"]')
-    page.run("arguments[0].scrollIntoView({block: 'center'})", node)
-    page.actions().click(node).perform()
+    page.click(page.find('.node[data-node="1.0"]')[0])
     lists = dict(zip(page.texts("#node dt"), (" ".join(text.split()) for text in page.texts("#node dd"))))
     assert lists == {
         "Its query reads": "embed +0.75 0.1 -0.5",
