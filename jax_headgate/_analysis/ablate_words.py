@@ -8,6 +8,7 @@ from .._scores.data import clip, signed
 from .._scores.intervals import ratio_remark
 from .._scores.intervention import intervention_of
 from .._scores.reading import counted
+from .verdicts import in_that_direction, is_matched
 
 _MOST_CONTROLS_FOUND = 12
 
@@ -50,8 +51,12 @@ class Ablate(NamedSetsAnalysis):
             return super().conclusion(scores)
         largest = int(sizes.argmax())
         effect, draws = scores.effect[largest], random[:, largest]
-        is_matched = (np.sign(effect) * draws >= abs(effect)).any()
-        verdict = "so one of them does at least as much" if is_matched else "so none of them does as much"
+        if is_matched(effect, draws):
+            verdict = "so one of them does at least as much"
+        elif np.isfinite(draws).all():
+            verdict = f"so none of them does as much{in_that_direction(effect, draws)}"
+        else:
+            verdict = "which is not finite, and so allows no verdict"
         control = f"In the trial with the largest effect, random directions give {_mean_and_range(draws)}, {verdict}."
         return f"{super().conclusion(scores)} {control}"
 

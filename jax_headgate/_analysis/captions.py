@@ -16,7 +16,10 @@ _OF_THE_GATES = "parts", "tie", "strength"
 
 
 def captions(first: Scores, second: Scores, same_examples: bool) -> list[str]:
-    """Name the first setting in which the runs differ. Two names for one model or one set of prompts come last."""
+    """Name the first setting in which the runs differ, as in `first (ablation: zero)` and `second (ablation: mean)`.
+
+    A setting that is only another name for the same model, or for the same prompts, is used only if no other differs.
+    """
     runs = first, second
     settings: list[dict[str, Any]] = [{"analysis": run.analysis, "parts": ["head"], **run.settings} for run in runs]
     for own in settings:

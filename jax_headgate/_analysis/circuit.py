@@ -145,6 +145,7 @@ def _label(count: int, size: int, unit: str) -> str:
 
 
 def _warnings(held_out: float, fitted: float, tolerance: float) -> list[str]:
+    """Warn if the circuit's faithfulness on the held-out examples is not near 1."""
     if abs(held_out - 1) > NEAR * tolerance:
         return [
             f"faithfulness is {held_out:.2f} on the held-out examples, against {fitted:.2f} on those "

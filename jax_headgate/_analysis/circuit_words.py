@@ -47,7 +47,9 @@ class Circuit(CurveAnalysis):
     needed_details = ("heads", "faithfulness", "curve")
 
     def method(self, scores: ScoreData) -> list[str]:
-        search = f"A search looked for a circuit: a small set of {scores.layout.unit}s that is enough for the task."
+        # With nothing restored, the model runs on the counterfactual, and so does not do the task.
+        aim = "to keep the metric at its baseline" if intervention_of(scores).restores else "for the task"
+        search = f"A search looked for a circuit: a small set of {scores.layout.unit}s that is enough {aim}."
         return [search, *super().method(scores), how_examples_were_split(scores, "The circuit was")]
 
     def what_was_ablated(self, scores: ScoreData) -> str:
@@ -57,12 +59,14 @@ class Circuit(CurveAnalysis):
 
     def conclusion(self, scores: ScoreData) -> str:
         details, layout = scores.details, scores.layout
-        share = f"{details['faithfulness']:.0%}{_interval_remark(scores, _chosen_row(scores), '.0%')}"
+        share = f"{details['faithfulness']:z.0%}{_interval_remark(scores, _chosen_row(scores), 'z.0%')}"
         only = scores.settings.get("only")
         total = f"{layout.size:,}" if only is None else f"{len(layout.indices(only)):,} named"
+        count = len(details["heads"])
+        keep = "keeps" if count == 1 else "keep"
         text = (
-            f"On the held-out examples, {len(details['heads']):,} of the {total} "
-            f"{layout.unit}s keep {share} of the difference that all of them make to the metric."
+            f"On the held-out examples, {count:,} of the {total} "
+            f"{layout.unit}s {keep} {share} of the difference that all of them make to the metric."
         )
         if intervention_of(scores).restores:
             text += " They are the ones that were not restored, so what they keep is the counterfactual's behaviour."
@@ -71,7 +75,7 @@ class Circuit(CurveAnalysis):
         if only is not None:
             text += f" The {layout.unit}s that were not named are left alone throughout."
         if (random := details.get("random_faithfulness")) is not None:
-            text += f" As many random ones keep {random:z.0%}."
+            text += f" Random sets of that size keep {random:z.0%} on average."
         return text
 
     def findings(self, scores: ScoreData) -> list[Finding]:
@@ -89,7 +93,9 @@ class Circuit(CurveAnalysis):
 
     def explanations(self, scores: ScoreData) -> list[str]:
         details, unit = scores.details, scores.layout.unit
-        paragraphs = [f"The search puts all {unit}s in order, and each point of the curve keeps the first so many."]
+        is_restricted = "only" in scores.settings
+        searched = f"the named {unit}s" if is_restricted else f"all {unit}s"
+        paragraphs = [f"The search puts {searched} in order, and each point of the curve keeps the first so many."]
         if cut := next((label for label in scores.labels if " of the first " in label), None):
             paragraphs[0] += (
                 f" A row such as {sentences.quoted(cut)} leaves out those among them that lie on no path from the "
@@ -106,6 +112,8 @@ class Circuit(CurveAnalysis):
                 "circuit-model distance, is 0 if every size behaves as the whole model does, so lower is better. CPR, "
                 "the circuit performance ratio, is then 1, and is higher if the circuits outdo the model."
             )
+            if is_restricted:
+                paragraphs[-1] += " Here the sizes count only the named edges, so neither compares with MIB's figures."
         return [*paragraphs, *super().explanations(scores)]
 
     def sections(self, scores: ScoreData) -> list[Section]:

@@ -65,7 +65,9 @@ def compare(first: Scores, second: Scores) -> Scores:
             first_sampling, second_sampling = _sampling_variance(first), _sampling_variance(second)
             stderr = np.sqrt(standard_error(per_example) ** 2 + first_sampling + of_second(second_sampling))
 
-    entries = tuple(np.transpose([index for index in axes.entries() if shared[index]]))
+    exact = shared & first.exact & of_second(second.exact)
+    # The two runs' effects are stored for just the entries that the result lists, and an estimate of NaN is not listed.
+    entries = np.nonzero(axes.is_listed() & (exact | ~np.isnan(effect)))
     details = {
         "paired": order is not None,
         # For unpaired runs, the smaller run's degrees of freedom are a safe bound on Welch's.
@@ -97,7 +99,7 @@ def compare(first: Scores, second: Scores) -> Scores:
         effect=effect,
         stderr=np.where(shared, stderr, np.nan),
         per_example=per_example,
-        exact=shared & first.exact & of_second(second.exact),
+        exact=exact,
         baseline_per_example=baseline,
         examples=examples,
         labels=first.labels,

@@ -20,8 +20,8 @@ from .._scores import (
     register,
     sentences,
 )
-from .._scores.axes import Index, axes_of
-from .._scores.data import clip, signed
+from .._scores.axes import Index, Pairs, axes_of
+from .._scores.data import clip, signed, size, studied
 from .._scores.drawing import BLUE, LITERAL, MARK, RED, drawable
 from .._scores.reading import number_found
 from .._scores.significance import FALSE_DISCOVERY_RATE
@@ -35,6 +35,8 @@ COMMANDS = "commands"
 
 _PLACES = "first", "second"
 _MOST_NAMED, _MOST_LABELLED = 3, 6
+# A long table leaves out its smallest effects, so a page opens only on one of this many first rows.
+_MOST_ROWS_TO_OPEN_ON = 100
 # These say how a run was carried out, and change none of its numbers.
 _INCIDENTAL_SETTINGS = "request", "devices"
 _SETTINGS = """
@@ -69,38 +71,47 @@ class Comparison(Analysis):
 
     def opening(self, scores: ScoreData) -> list[str]:
         details = scores.details
-        pairing = "Their examples differ, so only their means are compared, with wider intervals."
-        if details["paired"]:
+        pairing = "Their examples differ or could not be matched, so only their means are compared."
+        if details.get("paired"):
             pairing = "They have the same examples, so each is compared with itself."
         # Earlier releases recorded only the subtitle of each run.
-        methods = details.get("methods") or [f"{subtitle}." for subtitle in details["subtitles"]]
+        methods = details.get("methods") or [f"{subtitle}." for subtitle in details.get("subtitles", details["runs"])]
         first, second = (
             method + _receivers(method, scores.settings.get(place, {})) for method, place in zip(methods, _PLACES)
         )
+        measure = f"Both measure the {details['quantity']}."
+        if isinstance(axes_of(scores), Pairs):
+            measure += f" A row that names one {scores.layout.unit} has its single effect instead."
         return [
             " ".join(["This compares two runs.", _what_differs(scores), *details.get("shared_task", ())]),
             f"The first: {first}",
             f"The second: {second}",
-            f"Both measure the {details['quantity']}. {pairing}",
+            f"{measure} {pairing}",
             f"{self.meaning} In the scatter plot, a point on the diagonal is the same in both.",
         ]
 
     def conclusion(self, scores: ScoreData) -> str:
-        return f"{self._largest_differences(scores)} {self._agreement(scores)}"
+        return " ".join([self._largest_differences(scores), *_shared_top(scores), self._tally(scores)])
 
     def _largest_differences(self, scores: ScoreData) -> str:
         axes, (first, second) = axes_of(scores), _effects_of_runs(scores)
         chosen = self._most_different(scores)[:_MOST_NAMED]
+        is_known = (scores.exact & ~np.isnan(scores.effect))[_entries(scores)]
         if not chosen:
-            return "No effect differs between the runs."
+            if is_known.all():
+                return "No effect differs between the runs."
+            return "No effect that both runs measured as a number differs between them."
         named = []
         for index in chosen:
             values = "{} and {}" if named else "{} in the first run, and {} in the second"
             values = values.format(signed(first[index], 3), signed(second[index], 3))
             named.append(f"{clip(axes.caption(index), 60)} ({values})")
         if self._differs(scores).any():
-            return f"The runs differ most, and significantly, for {sentences.listed(named)}."
-        return f"The runs differ most for {sentences.listed(named)}, but that may be chance."
+            return f"Of the significant differences, the runs differ most for {sentences.listed(named)}."
+        subject = "The runs"
+        if is_known.any() and not is_known.all():
+            subject = "Of the effects that both measured, the runs"
+        return f"{subject} differ most for {sentences.listed(named)}, but that may be chance."
 
     def _most_different(self, scores: ScoreData) -> list[Index]:
         """List the significant differences by size, or all if none is. Estimates count only if nothing was measured."""
@@ -110,21 +121,28 @@ class Comparison(Analysis):
         chosen = [index for index in significant or measured or entries if abs(scores.effect[index]) > 0]
         return sorted(chosen, key=lambda index: -abs(scores.effect[index]))
 
-    def _agreement(self, scores: ScoreData) -> str:
-        details, differs = scores.details, self._differs(scores)
+    def _tally(self, scores: ScoreData) -> str:
+        differs = self._differs(scores)
         n_tested = int(np.isfinite(self._q_of_entries(scores)).sum())
-        tally = f"{differs.sum():,} of {len(differs):,} effects differ significantly"
         if not n_tested:
-            tally = "no difference could be tested"
-        elif n_tested < len(differs):
-            tally = f"{differs.sum():,} of the {n_tested:,} that could be tested differ significantly"
-        return f"The runs share {len(details['top_in_both'])} of their {details['top']} largest effects, and {tally}."
+            return "No difference could be tested."
+        tested = reading.counted(n_tested, "difference")
+        if n_tested < len(differs):
+            tested = f"the {tested} that could be tested"
+        return f"Of {tested}, {sentences.significant(int(differs.sum()))}."
+
+    def first_chosen(self, scores: ScoreData) -> int:
+        """Open on the effect that the conclusion names first. Larger differences may be estimates, or noise."""
+        sizes, named = size(scores), self._most_different(scores)
+        rows = sorted(axes_of(scores).entries(), key=lambda index: -sizes[index])[:_MOST_ROWS_TO_OPEN_ON]
+        return rows.index(named[0]) if named and named[0] in rows else 0
 
     def findings(self, scores: ScoreData) -> list[Finding]:
         found = [Finding(*each) for each in zip(("first run", "second run"), scores.details.get("titles", ()))]
         found += number_found(scores, "rank_correlation", "rank correlation (Spearman)")
-        if (shared := scores.details.get("top_in_both")) is not None:
-            heading = f"in both runs' top {scores.details['top']} ({len(shared)})"
+        shared, top = scores.details.get("top_in_both"), scores.details.get("top")
+        if shared is not None and top is not None:
+            heading = f"in both runs' top {top} ({len(shared)})"
             found.append(Finding(heading, ", ".join(shared) or "none"))
         return found
 
@@ -170,13 +188,12 @@ class Comparison(Analysis):
         return self._q_of_entries(scores) <= FALSE_DISCOVERY_RATE
 
     def _q_of_entries(self, scores: ScoreData) -> np.ndarray:
-        return self.q_values(scores)[tuple(np.transpose(axes_of(scores).entries()))]
+        return self.q_values(scores)[_entries(scores)]
 
     def _draw_scatter(self, ax: "Axes", scores: ScoreData, vmax: float | None) -> None:
         axes = axes_of(scores)
-        entries = axes.entries()
         x, y = (np.array(scores.details[name], float) for name in ("first_effects", "second_effects"))
-        differs, exact = self._differs(scores), scores.exact[tuple(np.transpose(entries))]
+        differs, exact = self._differs(scores), scores.exact[_entries(scores)]
         is_tested = np.isfinite(self._q_of_entries(scores))
 
         ax.axline((0, 0), slope=1, color=MARK, linewidth=0.8, linestyle=":", label="equal in both")
@@ -203,10 +220,23 @@ class Comparison(Analysis):
         ax.legend(frameon=False, fontsize=8)
 
 
+def _entries(scores: ScoreData) -> tuple[np.ndarray, ...]:
+    """Index the effects that the result lists, in the order in which the two runs' own effects are stored."""
+    return np.nonzero(studied(scores) & axes_of(scores).is_listed())
+
+
+def _shared_top(scores: ScoreData) -> list[str]:
+    """Say how many of the largest effects the runs share. If all effects are among the largest, that says nothing."""
+    shared, top = scores.details.get("top_in_both"), scores.details.get("top")
+    if shared is None or not top or top >= np.isfinite(scores.effect[_entries(scores)]).sum():
+        return []
+    return [f"The runs share {len(shared)} of their {top} largest effects."]
+
+
 def _effects_of_runs(scores: ScoreData) -> np.ndarray:
     """Return the effects of the first run and of the second, each in the shape of their difference."""
     effects = np.full((2, *scores.effect.shape), np.nan)
-    entries = tuple(np.transpose(axes_of(scores).entries()))
+    entries = _entries(scores)
     for own, name in zip(effects, ("first_effects", "second_effects")):
         own[entries] = np.array(scores.details[name], float)
     return effects

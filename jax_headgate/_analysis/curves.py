@@ -46,13 +46,14 @@ class CurveAnalysis(Analysis):
 
 def how_examples_were_split(scores: ScoreData, subject: str) -> str:
     """Say what "fitted" and "held-out" mean. `subject` is what was chosen, with its verb: "The circuit was"."""
-    # Earlier releases recorded the fitted examples only for a circuit of edges.
+    # A stored run may have only its folds, or no record of the fitted examples at all.
     n_fitted = scores.details.get("n_fitted") or sum(map(len, scores.details.get("folds", ())))
     fitted = counted(n_fitted, "example") if n_fitted else "some examples"
-    held_out = counted(scores.per_example.shape[-1], "other")
+    n_held_out = scores.per_example.shape[-1]
+    are, were = "is" if n_fitted == 1 else "are", "was" if n_held_out == 1 else "were"
     return (
-        f"{subject} chosen on {fitted}, which are called fitted, and then tested on {held_out}, which were held out "
-        "of that choice."
+        f"{subject} chosen on {fitted}, which {are} called fitted, and then tested on {counted(n_held_out, 'other')}, "
+        f"which {were} held out of that choice."
     )
 
 

@@ -31,7 +31,7 @@ class DirectAttribution(Analysis):
     title = "Direct share of each {unit}"
     meaning = (
         "A direct share is what one {unit} adds to the logit difference through the last norm alone, with that norm's "
-        "scale held as it is. The shares and the biases sum to the baseline."
+        "scale held as it is. The shares of the embedding, the heads, the MLPs and the biases sum to the baseline."
     )
     quantity = "direct share of the logit difference"
     value_heading = "Direct share"

@@ -73,7 +73,7 @@ class EdgeSearch:
 def order_edges(
     fitting: Fitting, layout: EdgeLayout, estimates: np.ndarray, steps: int, rng: np.random.Generator, label: str
 ) -> np.ndarray:
-    """Do what `learn_order` does, with the edges of each sender as a group, and those of each receiver."""
+    """Learn each edge's turn. The edges of one sender form a group, and so do those of one receiver."""
     units = fitting.targets.units
     ends = layout.ends[0][units], layout.receiver_numbers[units]
     plan = LearningPlan(surveyed=(0.01, 0.5), learned=(0.004, 0.3), groupings=ends)

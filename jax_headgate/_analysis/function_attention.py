@@ -14,7 +14,7 @@ from .image_attention import PatternsOverImages, study_of_images
 
 
 def patterns_of_function(source: FunctionSource, heads: HeadNames | None, memory: int) -> Patterns:
-    """Do what `attention` does. Queries and keys stay where the function has them, with any padding."""
+    """Find the patterns of a function's heads. Queries and keys stay where the function has them, with any padding."""
     found = source.patterns()
     staged = found.bound.staged
     layout = Layout(tuple(layer for layer in staged.traced.layout.layers if layer.part == HEAD.name))
@@ -34,10 +34,9 @@ def patterns_of_function(source: FunctionSource, heads: HeadNames | None, memory
                     is_real, weights[:, :, layout.layers[layer].heads.index(head)], 0
                 )
 
-    # A token with no text is padding, so every other must have some.
     real = found.real_queries(rows[chosen[0][0]])
     texts = source.texts.rows or [list(map(str, range(real.shape[1])))] * len(real)
-    tokens = [[(text or " ") if is_real else "" for text, is_real in zip(*pair)] for pair in zip(texts, real)]
+    tokens = list(map(_token_labels, texts, real))
     by_name = {layout.name(*head): array for head, array in arrays.items()}
     if (study := study_of_images(source)) is not None:
         return PatternsOverImages(by_name, layout, tokens, study)
@@ -45,6 +44,11 @@ def patterns_of_function(source: FunctionSource, heads: HeadNames | None, memory
     is_one_sequence &= all(np.array_equal(found.real_queries(row), real) for row in rows.values())
     is_one_sequence &= not any(place.crosses for place in staged.traced.places)
     return PatternsOfFunction(by_name, layout, tokens if is_one_sequence else [[] for _ in tokens], [])
+
+
+def _token_labels(texts: Sequence[str], are_real: np.ndarray) -> list[str]:
+    """Label one example's tokens. An empty label marks padding, so a real token with no text gets a space."""
+    return [(text or " ") if is_real else "" for text, is_real in zip(texts, are_real)]
 
 
 class PatternsOfFunction(Patterns):

@@ -19,9 +19,10 @@ from .verdicts import against_controls
 TEXTS_FILE = "texts.csv"
 _MOST_PROMPTS_SHOWN = 200
 _MOST_STRENGTHS_TOLD = 8
+_LONGEST_NAMES = 120
 
 _TEXTS = """
-<p class="hint">A text is cut off at {{ max_new_tokens }} tokens.
+<p class="hint">{% if max_new_tokens %}A text is cut off at {{ max_new_tokens }} tokens. {% endif %}
 {% if stops %}It ends before {{ stops | join(" or ") | clip(200) }}.{% endif %}
 {% if is_cut %}These are the first {{ rows | length }}; texts.csv has all.{% endif %}
 </p>
@@ -110,7 +111,7 @@ class Generate(NamedSetsAnalysis):
         # The first axis has the named parts and then each control, and the second has the strengths.
         effects = scores.per_example.reshape(-1, n_strengths, len(scores.examples))
         changed = np.reshape(_count_changed(scores), (-1, n_strengths))
-        at = int(np.abs(effects[0].mean(-1) - effects[1:].mean((0, 2))).argmax())
+        at = _strength_to_judge(effects)
 
         own, *of_controls = changed[:, at].tolist()
         controls = "the control" if len(of_controls) == 1 else "the controls"
@@ -128,7 +129,7 @@ class Generate(NamedSetsAnalysis):
 
     def _rates(self, scores: ScoreData) -> str:
         whole, chosen, *controls = (f"{rate:.0%}" for rate in scores.details["rates"].values())
-        names, unit = " ".join(scores.settings["heads"]), scores.layout.unit
+        names, unit = _names_changed(scores), scores.layout.unit
         random = f"without as many random {unit}s, {' and '.join(controls)}"
         if self.metric(scores) is IS_UNCHANGED:
             return f"Without {names}, {chosen} of the texts stay the same; {random} do."
@@ -136,7 +137,7 @@ class Generate(NamedSetsAnalysis):
         return f"With every {unit}, {whole} of the texts contain {answer}. Without {names}, {chosen} do; {random}."
 
     def _rates_by_strength(self, scores: ScoreData) -> str:
-        strengths, names = scores.settings["strength"], " ".join(scores.settings["heads"])
+        strengths, names = scores.settings["strength"], _names_changed(scores)
         whole, *rates = scores.details["rates"].values()
         chosen, *controls = np.reshape(rates, (-1, len(strengths)))
         if self.metric(scores) is IS_UNCHANGED:
@@ -149,7 +150,7 @@ class Generate(NamedSetsAnalysis):
         told = list(zip(strengths, chosen, np.mean(controls, axis=0)))[:_MOST_STRENGTHS_TOLD]
         listed = ", ".join(f"{own:.0%} ({other:.0%}) at strength {strength:g}" for strength, own, other in told)
         more = " The table has the other strengths." if len(told) < len(strengths) else ""
-        return f"{opening}, for {clip(names, 120)} and in brackets for {random}, is {listed}.{more}"
+        return f"{opening}, for {names} and in brackets for {random}, is {listed}.{more}"
 
     def csv_columns(self, scores: ScoreData) -> Columns:
         strengths = scores.settings.get("strength")
@@ -179,13 +180,25 @@ class Generate(NamedSetsAnalysis):
         values = {
             "rows": rows,
             "is_cut": len(rows) < len(examples),
-            "max_new_tokens": scores.settings["max_new_tokens"],
+            "max_new_tokens": scores.settings.get("max_new_tokens"),
             "stops": list(map(repr, scores.settings.get("stop", ()))),
         }
         return [Section("Texts", _TEXTS, values, _TEXTS_STYLE)]
 
     def extra_files(self, layout: Layout) -> dict[str, FileWriter]:
         return {TEXTS_FILE: _texts_file}
+
+
+def _strength_to_judge(effects: np.ndarray) -> int:
+    """Find the strength at which the change is furthest from its controls. Among equals, it has the largest effect."""
+    own, *controls = effects.mean(-1, dtype=np.float64)
+    distance = np.abs(own - np.mean(controls, axis=0)).round(9)
+    return max(range(len(own)), key=lambda strength: (distance[strength], abs(own[strength])))
+
+
+def _names_changed(scores: ScoreData) -> str:
+    names = " ".join(scores.settings.get("heads", ())) or f"the named {scores.layout.unit}s"
+    return clip(names, _LONGEST_NAMES)
 
 
 def _answer_sought(scores: ScoreData) -> str:

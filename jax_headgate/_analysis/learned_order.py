@@ -39,6 +39,7 @@ _UNIT_DAMPING, _GROUP_DAMPING = 3, 0.1
 _ADAM_B1, _ADAM_B2 = 0.8, 0.98
 # An example pulls at full strength once it is this share of the mean gap away from its baseline.
 _FULL_PULL = 0.3
+# Multiples of the golden ratio, modulo 1, spread evenly however many are taken.
 _GOLDEN = 0.618
 _TINY = 1e-30
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from .._parts import Name
 from .._scores import Analysis, Finding, ScoreData, register, sentences
+from .._scores.axes import Heads
 from .._scores.data import clip
 
 _INPUTS_OF_A_HEAD = {"q": "queries", "k": "keys", "v": "values"}
@@ -49,10 +50,11 @@ class PathPatching(Analysis):
 
     def explanations(self, scores: ScoreData) -> list[str]:
         paragraphs = super().explanations(scores)
-        if (scores.layout.present & ~scores.exact).any():
+        # A result that a user built may have this analysis's name, and other axes.
+        if tuple(scores.axes) == Heads.names and (scores.layout.present & ~scores.exact).any():
             inputs = clip(_inputs(scores), _LONGEST_IN_SENTENCE)
             paragraphs.append(
-                f"Later layers are grey in the map. They write too late to reach {inputs}, so they have no such path."
+                f"Some parts are grey in the map. They write too late to reach {inputs}, so they have no such path."
             )
         return paragraphs
 

@@ -113,7 +113,7 @@ def least_important(
 
 
 def _choose_by_ablating(runner: Runner, targets: Targets, examples: list[int], sizes: list[int]) -> np.ndarray:
-    """Choose as `_choose_by_gradients` does, but by how far from its baseline each further removal takes the metric.
+    """Put `targets` in order of removal, by how far from its baseline each further removal takes the metric.
 
     Once some heads are gone, a flat metric has a gradient. But that shows only how a head would offset their loss, and
     not what its own loss would cost, so it is not used in later rounds either.

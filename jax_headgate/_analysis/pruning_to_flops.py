@@ -38,7 +38,7 @@ _LABELS = ("removed, and the rest rescaled", "removed, with no rescaling", "rand
 def within_flops(
     experiment: Experiment, flops: float, holdout: float | Sequence[int], seed: int, only: list[str] | None
 ) -> Scores:
-    """Do what `least_important` does when it is given `flops`."""
+    """Choose and rescale heads and neurons to keep the share `flops` of the arithmetic, for `least_important`."""
     source, devices = _checked(experiment, flops)
     layout = source.layout
     targets, every = Targets.of(layout, only), Targets.of(layout)

@@ -56,11 +56,14 @@ class Pruning(CurveAnalysis):
         if "only" in scores.settings:
             share += f" of the {len(scores.layout.indices(scores.settings['only'])):,} that were named"
         without = intervention_of(scores).verb.gerund.capitalize() if _removes_nothing(scores) else "Without"
-        return (
-            f"{without} the {len(scores.details['heads']):,} least important {scores.layout.unit}s "
-            f"({share}), the metric is {curve['metric'][-1]:.3g} on prompts that played no part "
-            f"in choosing them. {without} as many random ones, it is {np.mean(curve['random'], axis=0)[-1]:.3g}."
+        chosen = reading.counted(len(scores.details["heads"]), f"least important {scores.layout.unit}")
+        text = (
+            f"{without} the {chosen} ({share}), the metric is {curve['metric'][-1]:.3g} on examples that played no "
+            "part in the choice."
         )
+        if len(curve["random"]):
+            text += f" {without} as many random ones, it is {np.mean(curve['random'], axis=0)[-1]:.3g} on average."
+        return text
 
     def findings(self, scores: ScoreData) -> list[Finding]:
         if "heads" not in scores.details:

@@ -18,9 +18,12 @@ class Rank(SingleEffectsAnalysis):
     top_is_exact = True
 
     def method(self, scores: ScoreData) -> list[str]:
+        gradient = "the gradient, which shows only how the metric begins to move"
+        if (steps := scores.settings.get("steps", 1)) > 1:
+            gradient = f"the mean of the gradients at {steps} points on the way to a complete change"
         shortcut = (
-            f"Trying every {scores.layout.unit} takes long. So each effect was first estimated from the gradient, "
-            "which shows only how the metric begins to move. Those that might be among the largest were then measured."
+            f"Trying every {scores.layout.unit} takes long. So each effect was first estimated from {gradient}. Those "
+            "that might be among the largest were then measured."
         )
         return [shortcut, *super().method(scores)]
 
@@ -43,8 +46,9 @@ class Rank(SingleEffectsAnalysis):
                 f"Among the effects that were then measured, the gradient was typically off by {typical} "
                 f"of the effect, and its largest error was {check['largest']:.3g}."
             )
-        if top := min(scores.settings.get("top", 0), int(scores.exact.sum())):
-            last_of_top = np.sort(np.abs(scores.effect[scores.exact]))[-top]
+        sizes = np.abs(scores.effect[scores.exact & np.isfinite(scores.effect)])
+        if top := min(scores.settings.get("top", 0), len(sizes)):
+            last_of_top = np.sort(sizes)[-top]
             measured = "the top measured effect is" if top == 1 else f"the top {top} measured effects are all at least"
             sentences.append(
                 f"In size, the largest estimate is {estimates.max():.3g}, and {measured} {last_of_top:.3g}."

@@ -163,9 +163,11 @@ def _check_room(n_bytes: int, devices: Devices) -> int:
     room = devices.memory if is_in_budget else int(_HOST_SHARE * host_memory())
     if n_bytes >= room:
         limit = "the budget leaves" if is_in_budget else "the host can spare"
+        remedies = "name fewer parts, give each a position such as @-1, or use fewer examples"
+        if is_in_budget:
+            remedies += ", or raise `memory=`"
         raise MemoryError(
-            f"the recorded arrays would take {show_bytes(n_bytes)}, but {limit} {show_bytes(room)}: name fewer parts, "
-            "give each a position such as @-1, or use fewer examples" + ", or raise `memory=`" * is_in_budget
+            f"the recorded arrays would take {show_bytes(n_bytes)}, but {limit} {show_bytes(room)}: {remedies}"
         )
     return n_bytes if is_in_budget else 0
 

@@ -66,7 +66,7 @@ class SpeechSource(NamedTuple):
         return {TIMELINE: {"seconds_per_frame": seconds, "encoder_rows": rows, "tokens": self.decoder_tokens(0)}}
 
     def attention(self, heads: HeadNames | None, devices: Devices) -> PatternsAlongTime:
-        """Do what `attention` does, for one sound at a time. It reads the rows' own sounds, also with `restore`."""
+        """Find the heads' patterns, one sound at a time. It reads the rows' own sounds, also with `restore`."""
         study, embedding = self.source.study, self.speech.embedding
         layout = study.model.outline.layout
         chosen = only_heads(layout, layout.names if heads is None else heads, "attention")

@@ -171,7 +171,7 @@ class Targets:
 
     @classmethod
     def named_sets(cls, inventory: Inventory, sets: Sequence[HeadNames]) -> list["Targets"]:
-        """Do what `named` does for each of several sets. The results share their `positions`."""
+        """Find the targets of each of several sets of names. The results share their `positions`."""
         parsed = [parse_names(names) for names in sets]
         units = {name: _units_named(inventory.flat, name) for names in parsed for name in names}
         labels = list(dict.fromkeys(name.position for name in units if name.position is not None))

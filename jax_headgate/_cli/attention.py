@@ -1,4 +1,4 @@
-"""`headgate attention`."""
+"""The command `headgate attention`."""
 
 import argparse
 import zipfile

@@ -1,4 +1,4 @@
-"""`headgate check`."""
+"""The command `headgate check`."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`headgate compare`."""
+"""The command `headgate compare`."""
 
 import argparse
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""`headgate direct`."""
+"""The command `headgate direct`."""
 
 import argparse
 

@@ -13,7 +13,8 @@ _FLAGS = (
 
 
 def with_flags(message: str) -> str:
-    """
+    """Rewrite each Python argument in a message as the flag that a user of the command would type.
+
     >>> with_flags('raise `memory=`, or pass `dtype="bfloat16"`, `token_ids=True` or `columns={"answer": "a"}`')
     'raise --memory, or pass --dtype bfloat16, --token-ids or --columns answer=a'
     """

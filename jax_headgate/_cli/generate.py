@@ -1,4 +1,4 @@
-"""`headgate generate`."""
+"""The command `headgate generate`."""
 
 import argparse
 import shutil
@@ -102,7 +102,8 @@ def _shown(scores: Scores) -> str:
 
     by_strength = "strength" in scores.settings
     laid_out = listed if by_strength else columns
-    rows, lines = reading.example_rows(scores), [] if by_strength else ["", *columns(names)]
+    rows = reading.example_rows(scores)
+    lines = [] if by_strength else ["", *columns(names)]
     for (number, prompt), *written in list(zip(rows, *texts))[:_ROWS_SHOWN]:
         # As a Python literal, no text can move the cursor or pass for empty.
         lines += ["", f"row {number}: {clip(prompt, 100)!r}", *laid_out(list(map(repr, written)))]

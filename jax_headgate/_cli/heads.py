@@ -1,4 +1,4 @@
-"""`headgate heads`."""
+"""The command `headgate heads`."""
 
 import argparse
 from pathlib import Path

@@ -128,11 +128,11 @@ class Job:
         self._contrast = Contrast.read(args, self.description, request.question, reading)
         if self._contrast is not None:
             request = replace(request, question=replace(request.question, ablation=self._contrast.placeholder()))
-        return study_of_data_set(
-            self.description, request, self._judge, last_to_fit if test_file else None
-        ), last_to_fit
+        study = study_of_data_set(self.description, request, self._judge, last_to_fit if test_file else None)
+        return study, last_to_fit
 
     def _judge(self, study: Study | MediaStudy) -> np.ndarray:
+        """Find each row's metric with nothing changed, for `--keep-correct`. The weights are kept for the analysis."""
         args = self.args
         if self._network is None:
             self._network = self.description.load(args.dtype, args.shard, args.memory)

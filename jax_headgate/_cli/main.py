@@ -149,7 +149,7 @@ def _report(message: str, error: BaseException) -> None:
 
 
 def _set_up() -> None:
-    """Settings for the whole process, which the library itself never touches."""
+    """Change the settings of the whole process, which the library itself never touches."""
     set_up_streams()
     # What has been imported lives until the end, so the collector need not search it again and again, or at exit.
     gc.freeze()

@@ -1,4 +1,4 @@
-"""`headgate paths`."""
+"""The command `headgate paths`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`headgate record`."""
+"""The command `headgate record`."""
 
 import argparse
 import zipfile

@@ -112,7 +112,7 @@ def test_the_copied_values_in_an_earlier_releases_ranking_are_not_shown_or_compa
     for rows in ([[1, 2, 4], [0.04, 0.05, 0.06]], [[1, 2], [0.04, 0.06]]):
         difference = hg.compare(old, samples.scores("sweep", [rows]))
         assert np.isfinite(difference.stderr[0]).tolist() == [True, False]
-        assert "of the 1 that could be tested" in words(difference)
+        assert "Of the 1 difference that could be tested" in words(difference)
 
 
 def test_sampled_shapley_values_keep_their_interval_in_a_comparison():

@@ -40,7 +40,7 @@ def test_a_circuit_explains_its_counts_and_its_scores():
 def test_paths_are_described_without_the_words_sender_and_receiver():
     text = words(samples.paths())
     assert text.startswith("What each earlier head sends to the queries of 1.1")
-    assert "Later layers are grey" in text and "its query says what it looks for" in text
+    assert "Some parts are grey" in text and "its query says what it looks for" in text
     assert not re.search(r"sender|receiver|\bq\b(?!\.1\.1)", text)
     assert "Corrected p" in table(samples.paths())[0]
 
@@ -122,7 +122,7 @@ def test_generated_texts_are_counted_judged_and_marked():
     details = {"wrong_answers": [["Rome"], ["Rome"]], "verdicts": [["right"] * 2, ["right", "wrong"], ["right"] * 2]}
     scores = replace(scores, details=scores.details | details, baseline_per_example=np.ones(2))
     assert "1 of the 2 texts changed, against 1 under the control." in conclusion(scores)
-    assert "on so few examples that it may be chance" in conclusion(scores)
+    assert "but that may be chance" in conclusion(scores)
     text = words(scores)
     assert "Wrong answer: Rome." in text and "without 9.6 Rome ✗ gives a wrong answer" in text
     assert text.count("✓ has the answer") == 5
