@@ -101,7 +101,7 @@ class Comparison(Analysis):
             if is_known.all():
                 return "No effect differs between the runs."
             return "No effect that both runs measured as a number differs between them."
-        named = []
+        named: list[str] = []
         for index in chosen:
             values = "{} and {}" if named else "{} in the first run, and {} in the second"
             values = values.format(signed(first[index], 3), signed(second[index], 3))

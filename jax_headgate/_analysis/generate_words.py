@@ -88,7 +88,10 @@ class Generate(NamedSetsAnalysis):
             control = "A control makes the same change along random directions of the same length."
         else:
             control = f"A control makes the same change to as many other {scores.layout.unit}s, drawn at random."
-        aim = "The model continued each one with nothing changed, then with the change, and then under each control."
+        aim = (
+            f"The model wrote a text for each {sentences.input_noun(scores)} with nothing changed, then with the "
+            "change, and then under each control."
+        )
         return [aim, *super().method(scores), control]
 
     def what_was_ablated(self, scores: ScoreData) -> str:
@@ -125,7 +128,10 @@ class Generate(NamedSetsAnalysis):
             count = f"At strength {strengths[at]:g}{furthest}, {count}"
         else:
             rates, count = self._rates(scores), f"In all, {count}"
-        return " ".join([rates, count, against_controls(effects[0, at], effects[1:, at], n_looks=n_strengths)])
+        verdict = against_controls(effects[0, at], effects[1:, at], n_looks=n_strengths)
+        if n_strengths > 1:
+            verdict += " No other strength is judged."
+        return f"{rates} {count} {verdict}"
 
     def _rates(self, scores: ScoreData) -> str:
         whole, chosen, *controls = (f"{rate:.0%}" for rate in scores.details["rates"].values())

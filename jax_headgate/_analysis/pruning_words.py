@@ -48,7 +48,7 @@ class Pruning(CurveAnalysis):
 
     def method(self, scores: ScoreData) -> list[str]:
         aim = f"This run looked for the {scores.layout.unit}s that matter least."
-        return [aim, *super().method(scores), how_examples_were_split(scores, "They were")]
+        return [aim, *super().method(scores), how_examples_were_split(scores, f"The {scores.layout.unit}s were")]
 
     def conclusion(self, scores: ScoreData) -> str:
         curve = scores.details["curve"]

@@ -1,4 +1,4 @@
-"""`headgate report`."""
+"""The command `headgate report`."""
 
 import argparse
 from pathlib import Path
