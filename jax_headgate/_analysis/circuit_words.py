@@ -1,5 +1,6 @@
 """What a circuit's report says, how its curve is drawn, and what is stored with it."""
 
+import math
 from typing import TYPE_CHECKING
 
 from .._parts import Layout
@@ -96,7 +97,8 @@ class Circuit(CurveAnalysis):
         is_restricted = "only" in scores.settings
         searched = f"the named {unit}s" if is_restricted else f"all {unit}s"
         paragraphs = [f"The search puts {searched} in order, and each point of the curve keeps the first so many."]
-        if cut := next((label for label in scores.labels if " of the first " in label), None):
+        chosen_first = scores.labels[_chosen_row(scores) or 0 :] + scores.labels
+        if cut := next((label for label in chosen_first if " of the first " in label), None):
             paragraphs[0] += (
                 f" A row such as {sentences.quoted(cut)} leaves out those among them that lie on no path from the "
                 "input to the output."
@@ -155,7 +157,8 @@ class Circuit(CurveAnalysis):
             ax.locator_params("x", integer=True)
         else:
             # Edges and neurons come in thousands, of which a circuit keeps a small share.
-            ax.set_xscale("symlog", linthresh=max(1, curve["sizes"][1]), linscale=0.3)
+            first_tick = 10 ** math.floor(math.log10(max(1, curve["sizes"][1])))
+            ax.set_xscale("symlog", linthresh=first_tick, linscale=0.5)
         ax.set(xlabel=_kept_units(scores), ylabel="faithfulness on held-out examples")
         ax.legend(frameon=False, fontsize=8)
 

@@ -149,7 +149,10 @@ class Comparison(Analysis):
     def explanations(self, scores: ScoreData) -> list[str]:
         if scores.details.get("rank_correlation") is None:
             return []
-        return ["The rank correlation is 1 if both runs put the effects in the same order, and near 0 if unrelated."]
+        return [
+            "The rank correlation is 1 if both runs put the effects in the same order, near 0 if their orders are "
+            "unrelated, and -1 if they are opposite."
+        ]
 
     def sections(self, scores: ScoreData) -> list[Section]:
         return [Section("What differs between the runs", _SETTINGS, {"rows": _differing_settings(scores)})]

@@ -30,12 +30,18 @@ class DirectAttribution(Analysis):
     name = "direct"
     title = "Direct share of each {unit}"
     meaning = (
-        "A direct share is what one {unit} adds to the logit difference through the last norm alone, with that norm's "
-        "scale held as it is. The shares of the embedding, the heads, the MLPs and the biases sum to the baseline."
+        "A direct share is what one {unit} adds to the logit difference by itself, and not by way of later layers. "
+        "The shares of the embedding, the heads, the MLPs and the biases sum to the baseline."
     )
     quantity = "direct share of the logit difference"
     value_heading = "Direct share"
     format_version = 2
+
+    def method(self, scores: ScoreData) -> list[str]:
+        return [
+            "Nothing in the model was changed. Its logits are read from the sum of what all its parts write, after one "
+            "last normalisation. With the scale of that held fixed, the logits divide exactly among the parts."
+        ]
 
     def direction(self, scores: ScoreData) -> list[str]:
         return [with_unit("A positive share (blue) means that {a_unit} favours the answer.", scores)]

@@ -21,7 +21,7 @@ _LATEX = "times|text|textbf|textit|tfrac|theta|tau|tan|tilde|triangle|neq|nabla|
 _ESCAPE = re.compile(rf"\\(?!(?:{_LATEX})(?![a-zA-Z]))([nt\\])")
 # Each of these flags takes a list or a file, so a second one would be meant as an addition, and not as a correction.
 _ONCE: tuple[str, ...] = ("--heads", "--keep", "--only", "--into", "--parts", "--reference", "--test", "--prompt")
-_ONCE += ("--add", "--project-out", "--strength", "--labels", "--graph")
+_ONCE += ("--add", "--project-out", "--strength", "--labels")
 _NUMBERS = re.compile(r"[-+]?\.?[0-9][-+0-9.,eE ]*")
 
 

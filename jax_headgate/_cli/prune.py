@@ -54,7 +54,7 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise ValueError(f"{flag} needs PROMPTS to score the heads on, and --heads takes none")
     if args.only is not None and is_named:
         raise ValueError("--only says what --fraction or --flops may remove, so it cannot go with --heads")
-    if is_named and (args.shots or args.pair or args.keep_correct or args.sample or args.labels or args.test):
+    if is_named and (args.shots or args.pair or args.keep_correct or args.sample or args.labels):
         raise ValueError("--heads takes no PROMPTS, so the flags that choose or change their rows would be ignored")
     if not set(Selection.parse(args.parts).parts) <= set(REMOVABLE):
         raise ValueError("prune removes heads and neurons, so --parts takes only head, neuron or both")

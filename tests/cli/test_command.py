@@ -297,8 +297,6 @@ def test_escapes_in_a_pattern_are_what_they_stand_for(headgate):
 
 def test_a_repeated_flag_drops_nothing(headgate):
     assert "--heads is given twice" in headgate("ablate MODEL rows.csv --heads 0.1 --heads=0.2", 2)
-    assert "--graph is given twice" in headgate("ablate MODEL rows.csv --graph a.json --graph b.json", 2)
-    assert "would be ignored" in headgate("prune MODEL --heads 0.1 --test rows.csv --out out", 1)
     assert "mapped to both" in headgate("sweep MODEL rows.csv --columns answer=a --columns answer=b", 2)
 
     Path("quiz.csv").write_text("Text,Best Answer,Best Incorrect Answer\nw5 w6,w7,w8\n")
