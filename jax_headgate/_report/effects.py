@@ -9,7 +9,7 @@ from matplotlib.colors import LinearSegmentedColormap, to_hex
 
 from .._scores import Scores, analysis_of
 from .._scores.axes import Grid, axes_of
-from .._scores.data import clip, exactly_zero, margin, signed, size, studied
+from .._scores.data import clip, colour_limit, exactly_zero, margin, signed, size, studied
 from .._scores.drawing import COLOURS
 from .._scores.intervals import ratio_interval, ratio_remark
 from .._scores.significance import FALSE_DISCOVERY_RATE
@@ -79,8 +79,7 @@ class ListedEffects:
         is_shown = np.isin(order, [cell for grid in self.grids for cell in grid.cells.flat])
         is_shown[:_MOST_ROWS] = True
         cells, self.total = order[is_shown].tolist(), len(order)
-        effects = scores.effect.flat[cells]
-        self._limit = 1.0 if analysis.is_fraction else float(np.abs(effects[np.isfinite(effects)]).max(initial=0)) or 1
+        self._limit = 1.0 if analysis.is_fraction else colour_limit(scores.effect.flat[cells])
 
         columns = self._columns(cells)
         self.name_heading, self.headings = analysis.name_heading(scores), list(columns)

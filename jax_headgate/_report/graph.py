@@ -1,5 +1,6 @@
 """The values that `templates/graph.html` shows: a drawing of edges, and all that each node reads and feeds."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,11 @@ class Link(NamedTuple):
     effect: float
     is_drawn: bool
 
+    @property
+    def must_show(self) -> bool:
+        """Whether a list that is cut keeps it. The rest are called smaller, which is untrue of one that is infinite."""
+        return self.is_drawn or not math.isfinite(self.effect)
+
 
 class Links(NamedTuple):
     heading: str
@@ -30,9 +36,15 @@ class Links(NamedTuple):
 
 
 class PageGraph:
-    def __init__(self, graph: EdgeGraph, ablating: str) -> None:
+    """A graph as a page shows it. With `only_named`, the run studied just the edges that its `only=` named."""
+
+    def __init__(self, graph: EdgeGraph, ablating: str, only_named: bool = False) -> None:
         self._graph, self._drawn = graph, set(graph.drawn)
         self.placement, self.key = place(graph), " ".join(key_to(graph, ablating))
+        self.empty_list = "nothing in the circuit" if graph.is_circuit else "no edge that was measured"
+        if graph.is_circuit and only_named:
+            self.key += " The edges that were not named are all on, and are not shown."
+            self.empty_list = "none of the named edges"
         self.is_circuit, self.ablating = graph.is_circuit, ablating
         self._lists_all = graph.is_circuit and len(graph.edges) <= _MOST_LISTED_IN_FULL
         self.first_chosen = graph.drawn[0].receiver
@@ -64,7 +76,7 @@ class PageGraph:
     def _cut(self, heading: str, links: list[Link]) -> Links:
         if self._lists_all:
             return Links(heading, links, 0)
-        shown = [link for index, link in enumerate(links) if index < _MOST_IN_A_LIST or link.is_drawn]
+        shown = [link for index, link in enumerate(links) if index < _MOST_IN_A_LIST or link.must_show]
         return Links(heading, shown, len(links) - len(shown))
 
 

@@ -39,7 +39,8 @@ def image_sections(scores: Scores) -> list[Section]:
         ("Effects over the image", effects_over_images(scores)),
         ("Attention over the image", attention_over_images(scores)),
     ):
-        groups, rules = [], [] if sections else [_STYLE]
+        groups = []
+        rules = [] if sections else [_STYLE]  # The first section brings the style that both use.
         for overlays in found:
             shown = []
             for each in overlays.each:

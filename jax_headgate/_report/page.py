@@ -56,7 +56,7 @@ def page(scores: Scores, command: str | None) -> str:
     sections = [*image_sections(scores), *analysis.sections(scores)]
     styles, script, graph = [_asset("page.css")], _asset("page.js"), None
     if (edges := analysis.graph(scores)) is not None:
-        graph = PageGraph(edges, intervention_of(scores).verb.gerund)
+        graph = PageGraph(edges, intervention_of(scores).verb.gerund, only_named="only" in scores.settings)
         styles.append(_asset("graph.css"))
         script += _asset("graph.js")
 

@@ -110,9 +110,9 @@ def most_affected(scores: ScoreData, cell: int, count: int) -> list[int]:
     return np.argsort(-np.nan_to_num(np.abs(values), nan=np.inf), kind="stable")[:count].tolist()
 
 
-def colour_limit(scores: ScoreData) -> float:
-    """Return the end of a heatmap's scale, which runs from minus this to this."""
-    return float(np.abs(scores.effect[np.isfinite(scores.effect)]).max(initial=0)) or 1.0
+def colour_limit(effects: np.ndarray) -> float:
+    """Return the end of a scale for these effects, which runs from minus this to this."""
+    return float(np.abs(effects[np.isfinite(effects)]).max(initial=0)) or 1.0
 
 
 def signed(value: float, digits: int) -> str:

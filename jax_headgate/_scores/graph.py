@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from .._parts import Layout, Unit, units_of
 from .._parts.attention import KEY, QUERY, VALUE
+from .._parts.edges import EdgeLayout
 from .._parts.stream import EMBEDDING, OUTPUT
 
 HEAD_INPUTS = QUERY.name, KEY.name, VALUE.name
@@ -39,6 +40,11 @@ class Edge(NamedTuple):
     def size(self) -> float:
         return abs(self.effect) if math.isfinite(self.effect) else 0.0
 
+    @property
+    def sign(self) -> int:
+        """The sign of the effect, which decides its colour. It is 0 for an effect that is not finite."""
+        return int(math.copysign(1, self.effect)) if self.size else 0
+
 
 @dataclass(frozen=True)
 class EdgeGraph:
@@ -48,7 +54,7 @@ class EdgeGraph:
     effects: Mapping[str, float]
     most_drawn: int
     is_circuit: bool
-    """Whether these edges are all that is kept of the model. Otherwise they are all that was measured."""
+    """Whether these are the edges that a search kept. Otherwise they are all that was measured."""
 
     @cached_property
     def edges(self) -> list[Edge]:
@@ -62,9 +68,11 @@ class EdgeGraph:
     @cached_property
     def inputs(self) -> dict[str, tuple[str, ...]]:
         """The inputs of each node that has an edge, in the order in which the model computes the nodes."""
+        assert isinstance(self.layout, EdgeLayout)
         nodes = {end.owner.name: end.owner for ends in self._ends.values() for end in ends}
+        turns = self.layout.sender_numbers  # Only the output is no sender, and it comes last.
         inputs = {}
-        for node in sorted(nodes.values(), key=_turn):
+        for node in sorted(nodes.values(), key=lambda node: turns.get(node.name, len(turns))):
             if node.part is EMBEDDING:
                 inputs[node.name] = tuple[str, ...]()
             else:
@@ -91,7 +99,7 @@ class EdgeGraph:
 
     @cached_property
     def loose_ends(self) -> set[str]:
-        """The drawn nodes that lack an input or an output, because no such edge was measured."""
+        """The drawn nodes that lack an input or an output, because the graph has no such edge."""
         senders, receivers = {edge.sender for edge in self.drawn}, {edge.receiver for edge in self.drawn}
         return (senders ^ receivers) - {EMBEDDING.name, OUTPUT.name}
 
@@ -131,9 +139,3 @@ def _path(node: str, steps: Mapping[str, tuple[Edge, str]], joined: set[str]) ->
         edge, node = steps[node]
         path.append(edge)
     return path
-
-
-def _turn(node: Unit) -> tuple[float, bool, int]:
-    """Order the nodes as the model computes them. A layer's heads come before its MLP."""
-    layer = {EMBEDDING: -1, OUTPUT: math.inf}.get(node.part, node.layer.index)
-    return layer, node.part.is_whole, node.number

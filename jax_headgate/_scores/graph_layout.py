@@ -12,6 +12,8 @@ from .graph import HEAD_INPUTS, Edge, EdgeGraph
 
 FONT_SIZE, SMALL_FONT_SIZE = 12, 10
 _CELL_WIDTH, _CELL_HEIGHT, _NAME_HEIGHT, _PLAIN_WIDTH = 30, 15, 18, 60
+# Graphviz takes whole points, so a head's width must divide among its three inputs.
+_LETTER_WIDTH = 9
 # Graphviz is told that each node is this much taller at both ends. So a passing edge keeps clear of the node, and there
 # is room for the head of an arrow.
 _CLEARANCE = 7
@@ -63,7 +65,7 @@ def place(graph: EdgeGraph) -> Placement:
     names = list(rows)
     dot = pygraphviz.AGraph(directed=True, strict=False, nodesep=0.14, ranksep=0.3)
     for name in names:
-        dot.add_node(name, shape="plain", label=_blank_table(graph.inputs[name]))
+        dot.add_node(name, shape="plain", label=_blank_table(name, graph.inputs[name]))
     for edge in graph.drawn:
         ports = {"tailport": "out:s", "headport": f"{edge.input}:n"}
         span = rows[edge.receiver] - rows[edge.sender]
@@ -75,7 +77,8 @@ def place(graph: EdgeGraph) -> Placement:
 
     centres = {name: points(dot.get_node(name))[0] for name in names}
     curves = {edge: points(dot.get_edge(edge.sender, edge.receiver, key=edge.name)) for edge in graph.drawn}
-    corners = [centres[name] + side * np.array(_size(graph.inputs[name])) / 2 for name in names for side in (-1, 1)]
+    sizes = {name: np.array(_size(name, graph.inputs[name])) for name in names}
+    corners = [centres[name] + side * sizes[name] / 2 for name in names for side in (-1, 1)]
     everything = np.vstack([*corners, *curves.values()])
     origin = everything.min(axis=0) - _MARGIN
     width, height = everything.max(axis=0) + _MARGIN - origin
@@ -101,9 +104,9 @@ def _rows_of_nodes(graph: EdgeGraph) -> dict[str, int]:
     return {node: number for number, row in enumerate(rows) for node in row}
 
 
-def _blank_table(inputs: tuple[str, ...]) -> str:
+def _blank_table(name: str, inputs: tuple[str, ...]) -> str:
     """Describe a node to Graphviz, with a port for each input. It has no text, so the layout needs no fonts."""
-    width, _ = _size(inputs)
+    width, _ = _size(name, inputs)
     ports = inputs or ("none",)
     top = "".join(
         f'<td port="{port}" width="{width // len(ports)}" height="{_CELL_HEIGHT + _CLEARANCE}"></td>' for port in ports
@@ -112,10 +115,10 @@ def _blank_table(inputs: tuple[str, ...]) -> str:
     return f'<<table border="0" cellborder="0" cellspacing="0" cellpadding="0"><tr>{top}</tr><tr>{bottom}</tr></table>>'
 
 
-def _size(inputs: tuple[str, ...]) -> tuple[int, int]:
-    if inputs == HEAD_INPUTS:
-        return len(inputs) * _CELL_WIDTH, _CELL_HEIGHT + _NAME_HEIGHT
-    return _PLAIN_WIDTH, _CELL_HEIGHT + _NAME_HEIGHT
+def _size(name: str, inputs: tuple[str, ...]) -> tuple[int, int]:
+    """Return the width and the height of a node. A long name, such as `mlp.decoder.10`, widens it."""
+    usual_width = len(inputs) * _CELL_WIDTH if inputs == HEAD_INPUTS else _PLAIN_WIDTH
+    return max(usual_width, len(name) * _LETTER_WIDTH), _CELL_HEIGHT + _NAME_HEIGHT
 
 
 def _count_undrawn_inputs(graph: EdgeGraph) -> Counter[tuple[str, str]]:
@@ -127,7 +130,7 @@ def _count_undrawn_inputs(graph: EdgeGraph) -> Counter[tuple[str, str]]:
 
 def _placed_node(graph: EdgeGraph, name: str, centre: np.ndarray, undrawn: Counter[tuple[str, str]]) -> PlacedNode:
     inputs = graph.inputs[name]
-    width, height = _size(inputs)
+    width, height = _size(name, inputs)
     left, top = centre[0] - width / 2, centre[1] - height / 2
     outline = Box(name, left, top, width, height)
 
@@ -152,21 +155,22 @@ def _placed_edge(edge: Edge, curve: np.ndarray, nodes: dict[str, PlacedNode], la
 def key_to(graph: EdgeGraph, ablating: str) -> list[str]:
     """Say how to read a drawing. `ablating` is the word for what was done to each edge."""
     n_drawn, n_edges = len(graph.drawn), len(graph.edges)
-    whole = "the circuit's" if graph.is_circuit else "the"
-    edges = "edges" if graph.is_circuit else "measured edges"
-    sentences = ["Each box is a head or an MLP, and 9.6 is head 6 of layer 9."]
+    whole = f"the circuit's {n_edges:,} edges" if graph.is_circuit else f"the {n_edges:,} measured edges"
+    sentences = ["Each box is a head, an MLP, the input (embed) or the output (out), and 9.6 is head 6 of layer 9."]
     if n_drawn < n_edges:
         sentences.append(
-            f"This shows {n_drawn} of {whole} {n_edges:,} {edges}: those with the largest effects, and any that join "
-            "them to the input (embed) and the output (out)."
+            f"This shows {n_drawn} of {whole}: those with the largest effects, and any that join them to the input "
+            "and the output."
         )
-    sentences.append(
-        f"An arrow is red if {ablating} that edge alone lowers the metric, and blue if it raises it. The wider it is, "
-        f"the larger that effect, up to {graph.drawn[0].effect:+.3g}."
-    )
+    sentences.append(f"An arrow is red if {ablating} that edge alone lowers the metric, and blue if it raises it.")
+    if largest := graph.drawn[0].size:
+        sentences.append(f"The wider it is, the larger that effect, up to {largest:.3g}.")
+    if not all(edge.sign for edge in graph.drawn):
+        sentences.append("A grey arrow's effect is zero, or is not finite.")
     sentences.append("An arrow into a head ends at its query (q), key (k) or value (v).")
     if graph.is_circuit and n_drawn < n_edges:
         sentences.append("A mark such as q+2 counts further inputs, which are not drawn.")
     if graph.loose_ends:
-        sentences.append("A dashed box lacks an input or an output here, because none was measured.")
+        reason = "its other edges were no part of the search" if graph.is_circuit else "none was measured"
+        sentences.append(f"A dashed box lacks an input or an output here, because {reason}.")
     return sentences

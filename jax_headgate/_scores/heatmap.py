@@ -33,7 +33,7 @@ def draw_heatmap(
 ) -> None:
     """Draw a grid in each of `axes`. The colour bar goes `beside` the axes that hold them, if there are such."""
     analysis, figure = analysis_of(scores), axes[0].figure
-    limit = vmax or colour_limit(scores)
+    limit = vmax or colour_limit(scores.effect)
     colours, lowest = COLOURS, -limit
     if analysis.is_fraction:
         colours, lowest, limit = "Blues", 0, vmax or 1
@@ -45,7 +45,7 @@ def draw_heatmap(
         legend |= _mark(ax, grid, scores)
 
     extend = "neither"
-    if colour_limit(scores) > limit:
+    if colour_limit(scores.effect) > limit:
         extend = "max" if analysis.is_fraction else "both"
     bar = figure.colorbar(image, ax=beside or list(axes), pad=0.02, aspect=30, extend=extend)
     bar.set_label(drawable(analysis.scale_label(scores)), fontsize=8, **LITERAL)

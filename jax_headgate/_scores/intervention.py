@@ -106,7 +106,8 @@ def intervention_of(scores: ScoreData) -> Intervention:
     restores, scale = bool(settings.get("restore")), settings.get("scale")
     steering = "steering" in settings
     if "gate_range" in scores.details:
-        return Intervention(restores, *scores.details["gate_range"])._replace(steers=steering)
+        lowest, highest = scores.details["gate_range"]
+        return Intervention(restores, lowest, highest, steering)
     if isinstance(scale, Real):
         return Intervention(restores, float(scale), float(scale), steering)
     if scores.labels[:1] == ("set 0",):

@@ -10,7 +10,7 @@ import numpy as np
 
 from . import reading
 from .axes import HeadsByPosition
-from .data import ScoreData, clip, studied
+from .data import ScoreData, clip, colour_limit, studied
 from .drawing import COLOURS, LITERAL, Panel, drawable
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ ATTENTION_DETAIL = "attention_over_images"
 MOST_OVERLAYS = 8
 _COLUMNS = 4
 _ATTENTION_COLOURS = "autumn"
-# Even the strongest patch lets this much less of the image through.
+# The strongest patch has this opacity, so that the image still shows through it.
 _MOST_OPAQUE = 0.85
 
 
@@ -58,8 +58,10 @@ class Overlays(NamedTuple):
     def key(self) -> str:
         if self.limit is None:
             return "The brighter a patch, the more attention it gets, up to each head's own strongest."
-        broken = " Black is not finite." * any(not np.isfinite(each.values).all() for each in self.each)
-        return f"Red is negative and blue is positive, with the fullest colour at {self.limit:.3g}.{broken}"
+        key = f"Red is negative and blue is positive, with the fullest colour at {self.limit:.3g}."
+        if not all(np.isfinite(each.values).all() for each in self.each):
+            key += " Black is not finite."
+        return key
 
     def panel(self) -> Panel:
         return Panel(self.draw, 0.6 + 2.1 * math.ceil(len(self.each) / self._n_columns) * self._aspect)
@@ -119,8 +121,7 @@ def effects_over_images(scores: ScoreData, vmax: float | None = None) -> list[Ov
             )
             for head in heads
         ]
-        largest = np.abs(np.ma.masked_invalid([overlay.values for overlay in each])).filled(0).max()
-        return Overlays(caption, each, vmax or float(largest) or 1.0)
+        return Overlays(caption, each, vmax or colour_limit(np.array([overlay.values for overlay in each])))
 
     found = []
     if reading.example_rows(scores)[0] == (task["row"], task["prompt"]):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._parts import Layout
-from .data import ScoreData, clip, size
+from .data import ScoreData, clip, colour_limit, size
 from .drawing import BLANK, COLOURS, LITERAL, Panel, drawable
 from .patterns import Patterns, sides_of
 
@@ -44,7 +44,7 @@ def timeline_panels(scores: ScoreData, vmax: float | None, scale_label: str) -> 
             seconds_per_frame=timeline["seconds_per_frame"] if is_encoder else None,
             tokens=timeline["tokens"],
             # One frame does far less than one token, so each panel has a scale of its own.
-            limit=vmax or float(np.abs(effects[np.isfinite(effects)]).max(initial=0)) or 1.0,
+            limit=vmax or colour_limit(effects),
             scale_label=scale_label,
             title=f"the {len(chosen)} largest of {n_studied:,}" if len(chosen) < n_studied else "",
         )

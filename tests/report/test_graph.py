@@ -1,13 +1,18 @@
 """The drawing of a graph of edges."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from report import samples
+from report.reading import words
 
 from jax_headgate._parts import Layer, Layout
 from jax_headgate._parts.edges import EdgeLayout
 from jax_headgate._report.graph import PageGraph
+from jax_headgate._report.page import page
 from jax_headgate._scores.graph import EdgeGraph
-from jax_headgate._scores.graph_layout import place
+from jax_headgate._scores.graph_layout import key_to, place
 
 
 def edges_of(n_layers, n_heads):
@@ -92,3 +97,25 @@ def test_a_node_whose_input_was_not_measured_is_marked():
     assert [edge.name for edge in graph.drawn] == ["1.0->out", "2.1->out", "embed->v.1.0"]
     assert [node.name for node in place(graph).nodes if node.is_loose] == ["2.1"]
     assert "dashed" in PageGraph(graph, "ablating").key
+
+
+def test_the_nodes_of_several_stacks_are_in_the_order_of_the_model():
+    rows = [Layer("lower", 0, (0,), 8, part="embed"), Layer("lower", 0, (0,), 4), Layer("lower", 1, (3,), 4)]
+    layout = EdgeLayout.of(Layout((*rows, Layer("upper", 0, (0,), 4))), parallel=False)
+    graph = EdgeGraph(layout, dict.fromkeys(layout.names, 1.0), most_drawn=60, is_circuit=True)
+    assert [node.name for node in place(graph).nodes] == ["embed", "lower.0.0", "lower.1.3", "upper.0.0", "out"]
+
+
+def test_an_edge_that_is_not_finite_is_not_passed_off_as_a_small_one():
+    effects = {"embed->v.1.0": np.nan, "1.0->out": -np.inf, "embed->out": -0.5}
+    text = words(samples.edge_circuit(effects))
+    assert "up to 0.5." in text and "A grey arrow's effect is zero, or is not finite." in text
+    assert 'class="edge lowers"\n data-sender="1.0"' not in page(samples.edge_circuit(effects), None)
+    assert "up to" not in " ".join(key_to(EdgeGraph(LAYOUT, {"embed->out": np.nan}, 60, True), "ablating"))
+
+
+def test_a_circuit_among_named_edges_does_not_say_that_a_node_reads_nothing():
+    scores = samples.edge_circuit({"1.0->out": -1.0})
+    text = words(replace(scores, settings=scores.settings | {"only": ["*->out"]}))
+    assert "Its query reads none of the named edges" in text and "nothing in the circuit" not in text
+    assert "The edges that were not named are all on, and are not shown." in text
