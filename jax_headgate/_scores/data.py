@@ -10,6 +10,8 @@ from .._parts import Layout
 
 PROMPTS_SHOWN = 5
 """How many prompts a report shows for each effect."""
+TIMELINE = "timeline"
+"""The detail of a sweep by position that has `seconds_per_frame`, the `encoder_rows`, and the first `tokens`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

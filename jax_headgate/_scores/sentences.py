@@ -17,10 +17,9 @@ from .._parts.attention import KEY, QUERY, VALUE
 from .._parts.selection import EDGE
 from . import reading
 from .axes import Index, axes_of
-from .data import ScoreData, clip, exactly_zero, margin, size
+from .data import TIMELINE, ScoreData, clip, exactly_zero, margin, size
 from .intervention import Intervention, intervention_of, settings_of_run
 from .significance import FALSE_DISCOVERY_RATE
-from .timeline import TIMELINE
 
 _LONGEST_PROMPT, _LONGEST_ANSWER, _MOST_ANSWERS = 240, 60, 3
 HOW_HEADS_READ = (

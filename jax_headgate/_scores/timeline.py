@@ -9,16 +9,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._parts import Layout
-from .data import ScoreData, clip, colour_limit, size
+from .data import TIMELINE, ScoreData, clip, colour_limit, size
 from .drawing import BLANK, COLOURS, LITERAL, Panel, drawable
 from .patterns import Patterns, sides_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
-
-TIMELINE = "timeline"
-"""The detail of a sweep by position that has `seconds_per_frame`, the `encoder_rows`, and the first `tokens`."""
 
 _MOST_UNITS, _MOST_LABELS = 24, 48
 
