@@ -74,6 +74,14 @@ def bind(eqn: JaxprEqn, args: Sequence[PyTree]) -> Sequence[Any]:
     return result if eqn.primitive.multiple_results else [result]
 
 
+def copied_operands(eqn: JaxprEqn) -> list[int]:
+    """For each result of an equation of `PYTREE_COPIES`, return the index of the operand that it is a copy of."""
+    if len(eqn.outvars) == len(eqn.invars):
+        return list(range(len(eqn.invars)))
+    # In newer releases, a barrier may take references too, and has no results for them.
+    return [index for index, var in enumerate(eqn.invars) if not isinstance(var.aval, jax.ref.AbstractRef)]
+
+
 def bind_each(eqn: JaxprEqn, args: Sequence[PyTree]) -> list[Any]:
     """Apply an equation of `PYTREE_COPIES` to each array by itself. Each parameter has an entry for every operand."""
     results: list[Any] = []

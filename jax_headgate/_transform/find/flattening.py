@@ -130,7 +130,8 @@ class _Builder:
             return args  # It changes only the type.
         if name in versions.PYTREE_COPIES:
             # With one node, every result would seem to be made from every operand.
-            return [self.add(name, [arg], [var], frame, eqn)[0] for arg, var in zip(args, eqn.outvars)]
+            copies = zip(versions.copied_operands(eqn), eqn.outvars, strict=True)
+            return [self.add(name, [args[operand]], [var], frame, eqn)[0] for operand, var in copies]
         if name == "shard_map":
             return self.sharded(eqn, bodies[0], args, inside("shard_map"))
         if name == "pallas_call" or _has_product(bodies):
