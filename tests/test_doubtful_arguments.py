@@ -53,7 +53,13 @@ def test_memory_and_devices_may_be_numpy_integers():
     assert hg.sweep(experiment).effect.tolist() == [[-10, -10]]
 
 
-@pytest.mark.parametrize("memory", [0.5, float("inf")])
+def test_a_budget_that_looks_like_a_share_gives_the_default():
+    with pytest.warns(UserWarning, match="not a share") as caught:
+        assert hg.sweep(hg.Experiment(metric, X, memory=0.5)).effect.tolist() == [[-10, -10]]
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("memory", [0, float("inf")])
 def test_a_budget_that_is_no_number_of_bytes_is_refused(memory):
     with pytest.raises(ValueError, match="positive number of bytes"):
         hg.Experiment(metric, X, memory=memory)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,8 +33,12 @@ class Options:
         resume: str | os.PathLike[str] | None,
     ) -> "Options":
         """Check a user's arguments, and make options of them."""
-        if memory is not None and not (isinstance(memory, numbers.Real) and 1 <= float(memory) < math.inf):
+        if memory is not None and not (isinstance(memory, numbers.Real) and 0 < float(memory) < math.inf):
             raise ValueError(f"memory must be a positive number of bytes, such as 4 * 2**30, not {memory!r}")
+        if memory is not None and memory < 1:
+            message = f"memory is a number of bytes, and not a share, so the default is used in place of {memory!r}"
+            warnings.warn(message, stacklevel=4)
+            memory = None
         if isinstance(devices, int | np.integer):
             devices = int(devices)
         elif devices is not None:

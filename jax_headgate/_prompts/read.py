@@ -5,6 +5,7 @@ bad record does not stop the reading. Its faults are collected as `Problems`, so
 """
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -93,25 +94,29 @@ def read_rows(source: Prompts, wanted: Wanted, encoding: str | None, skip_bad: b
     items = list_items(source)
     if items and all(isinstance(item, Row) for item in items):
         if not wanted.is_reference:
-            _refuse_reading_again(items, wanted)
+            _check_options_for_read_rows(items, wanted)
         return items, []
     return _rows(list(enumerate(items, 1)), [], wanted, Cells(wanted.token_ids, in_file=False), skip_bad)
 
 
-def _refuse_reading_again(rows: Sequence[Row], wanted: Wanted) -> None:
-    """Refuse the arguments that were meant to change these rows, and can no longer do so."""
+def _check_options_for_read_rows(rows: Sequence[Row], wanted: Wanted) -> None:
+    """Refuse or point out the arguments that may be meant to change these rows, and can no longer do so."""
     if wanted.pattern is not None:
         raise ValueError("these rows have been read already, and have no columns for `prompt=` to use")
     if wanted.labels:
         raise ValueError("these rows have been read already: give `labels=` to read_prompts instead")
-    # `columns=` may still describe the file that the rows came from, or the reference. So it is refused only if it
-    # would leave out a part that the rows have, or put that part in another's place.
+    # `columns=` may still describe the file that the rows came from, or the reference, so it cannot be refused. It is
+    # pointed out if it would leave out a part that the rows have, or put that part in another's place.
     filled = {key(name) for row in rows for name in _filled_columns(row)}
     for ours, path in wanted.columns.items():
         leaves_out = not path and key(ours) in filled
         moves = ours in SPELLINGS and key(path) != key(ours) and key(path) in filled
         if leaves_out or moves:
-            raise ValueError("these rows have been read already: give `columns=` to read_prompts instead")
+            warnings.warn(
+                "these rows have been read already, so `columns=` does not change them: give it to read_prompts",
+                stacklevel=2,
+            )
+            return
 
 
 def _filled_columns(row: Row) -> list[str]:

@@ -274,6 +274,18 @@ def _label(answer: str, labels: tuple[str, ...]) -> int:
         named = [index for index, label in enumerate(labels) if label.casefold() == text.casefold()]
     if len(named) == 1:
         return named[0]
-    if (number := class_index(text, len(labels), labels)) is not None:
+    confusing = [label for index, label in enumerate(labels) if _is_confusing(label, index, len(labels))]
+    if (number := class_index(text, len(labels), confusing)) is not None:
         return number
     raise ValueError(f"{answer!r} is not one of the model's labels: {', '.join(labels[:20])}")
+
+
+def _is_confusing(label: str, index: int, n_labels: int) -> bool:
+    """Say whether a label's name rules out indices as answers: it is plain digits, or reads as another's index.
+
+    So `0` and `1` may stand for labels named `0.0` and `1.0`, but not for those named `1.0` and `2.0`.
+    """
+    if label.isdigit():
+        return True
+    is_whole_number = re.fullmatch(r"\+?[0-9]+(\.0+)?", label.strip()) is not None
+    return is_whole_number and float(label) != index and float(label) < n_labels

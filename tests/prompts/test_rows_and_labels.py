@@ -25,11 +25,16 @@ def test_a_label_that_json_holds_as_a_float_is_spelled_out(tmp_path):
         hg.read_prompts(path, labels={1: "yes"})
 
 
-@pytest.mark.parametrize("labels", [("1.0", "2.0"), ("-1", "+1"), ("2", "4")])
+@pytest.mark.parametrize("labels", [("1.0", "2.0"), ("-1.0", "0.0", "1.0"), ("+1", "-1"), ("2", "4")])
 def test_a_number_is_no_index_among_labels_that_are_numbers(labels):
     assert _label(labels[1], labels) == _label("1", ("bad", "good")) == 1
     with pytest.raises(ValueError, match="not one of the model's labels"):
         _label("1", labels)
+
+
+@pytest.mark.parametrize("labels", [("0.0", "1.0"), ("-1", "+1"), ("0.25", "0.75")])
+def test_a_number_is_an_index_if_no_label_could_be_taken_for_another(labels):
+    assert [_label(answer, labels) for answer in ("0", "1")] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +52,17 @@ def test_skipping_a_bad_row_leaves_the_others_at_their_indices(checkpoint, rows,
 
 
 @pytest.mark.parametrize("columns", [{"wrong_answer": ""}, {"answer": "wrong_answer", "wrong_answer": "answer"}])
-def test_columns_that_would_change_rows_that_were_read_are_refused(columns):
-    with pytest.raises(ValueError, match="give `columns=` to read_prompts"):
-        ReadOptions(columns).rows(rows_of("w7"))
+def test_columns_that_would_change_rows_that_were_read_are_pointed_out(columns):
+    with pytest.warns(UserWarning, match="`columns=` does not change them"):
+        assert ReadOptions(columns).rows(rows_of("w7")) == (rows_of("w7"), [])
+
+
+def test_columns_that_exchanged_the_answers_do_so_only_once():
+    columns = {"answer": "wrong_answer", "wrong_answer": "answer"}
+    rows = hg.read_prompts([{"prompt": "w7", "answer": "w5", "wrong_answer": "w6"}], columns=columns)
+    with pytest.warns(UserWarning, match="read already"):
+        [row], _ = ReadOptions(columns).rows(rows)
+    assert (row.answers, row.wrong_answers) == (("w6",), ("w5",))
 
 
 def test_the_columns_that_rows_were_read_with_may_be_given_again():
