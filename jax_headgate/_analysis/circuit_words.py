@@ -231,7 +231,7 @@ def _edge_effects(scores: ScoreData) -> dict[str, float]:
 
 
 def _largest_edges(scores: ScoreData) -> list[tuple[str, float]]:
-    return sorted(_edge_effects(scores).items(), key=lambda edge: -abs(edge[1]))
+    return sorted(_edge_effects(scores).items(), key=lambda edge: (math.isnan(edge[1]), -abs(edge[1])))
 
 
 def _graph_file(scores: ScoreData) -> bytes | None:

@@ -21,11 +21,11 @@ class SingleEffectsAnalysis(Analysis):
     """Each effect is that of one gate alone. On edges, such a result is also written and drawn as a graph."""
 
     def graph(self, scores: ScoreData) -> EdgeGraph | None:
-        if not _is_graph(scores):
+        has_size = scores.exact & np.isfinite(scores.effect) & (scores.effect != 0)
+        if not _is_graph(scores) or not has_size.any():
             return None
         effects = {scores.labels[index]: float(scores.effect[index]) for index in np.flatnonzero(scores.exact)}
-        graph = EdgeGraph(scores.layout, effects, _MOST_EDGES_DRAWN, is_circuit=False)
-        return graph if graph.drawn else None
+        return EdgeGraph(scores.layout, effects, _MOST_EDGES_DRAWN, is_circuit=False)
 
     def extra_files(self, layout: Layout) -> dict[str, FileWriter]:
         return {GRAPH_FILE: _graph_file, IMPORTANCES_FILE: _importances_file} if isinstance(layout, EdgeLayout) else {}

@@ -12,6 +12,7 @@ from .._scores.axes import Grid, axes_of
 from .._scores.data import clip, colour_limit, exactly_zero, margin, signed, size, studied
 from .._scores.drawing import COLOURS
 from .._scores.intervals import ratio_interval, ratio_remark
+from .._scores.sentences import quoted
 from .._scores.significance import FALSE_DISCOVERY_RATE
 
 _MOST_ROWS = 1000
@@ -115,9 +116,12 @@ class ListedEffects:
 
     def how_to_read(self) -> list[str]:
         """Explain the columns of statistics that the table has."""
-        word, sentences = self._analysis.value_heading.lower(), []
+        sentences = []
         if _INTERVAL in self.headings:
-            sentences.append(f"The 95% interval shows how far the {word} might differ on other examples (Student's t).")
+            sentences.append(
+                f"The 95% interval is that of the column {quoted(self._analysis.value_heading)}. It shows how far that "
+                "might differ on other examples (Student's t)."
+            )
             if self._is_noise.any():
                 sentences.append("If it holds zero, the row is marked as within noise.")
             if np.isnan(self._margin[[row.cell for row in self.rows]]).any():

@@ -128,6 +128,7 @@ def _bars(ax: Axes, scores: ScoreData, vmax: float | None) -> None:
         if np.isfinite(margins[i]):
             ax.errorbar(effect, y, xerr=margins[i], color=MARK, capsize=3, linewidth=1)
     ax.use_sticky_edges = False
+    ax.locator_params("x", nbins=5)  # More ticks would run together on a phone.
     ax.axvline(0, color=MARK, linewidth=0.8)
     ax.set_yticks(range(len(sets)), [drawable(label) for label in grid.rows], fontsize=9, **LITERAL)
     ax.set_ylim(len(sets) - 0.4, -0.6)

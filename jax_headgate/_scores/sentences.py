@@ -13,8 +13,9 @@ from .._ablations.steering import EVERY_PART
 from .._ablations.zero import ZERO
 from .._metrics import Metric
 from .._parts import Point, explain_names, part_of
-from .._parts.attention import KEY, QUERY, VALUE
+from .._parts.attention import HEAD, KEY, QUERY, VALUE
 from .._parts.selection import EDGE
+from .._parts.stream import MLP
 from . import reading
 from .axes import Index, axes_of
 from .data import TIMELINE, ScoreData, clip, exactly_zero, margin, size
@@ -94,6 +95,8 @@ def what_parts_are(scores: ScoreData) -> list[str]:
             "The model reads an image as a grid of square patches, each of which is a token. One more token, the class "
             "token, gathers what the model makes of the whole image."
         )
+    if scores.layout.unit == "part" and parts >= {HEAD, MLP}:
+        sentences.append("The parts that were studied include attention heads and whole MLPs.")
     if scores.layout.unit == EDGE:
         sentences.append(
             "An edge is one connection inside the model: what one head or MLP writes, as a single later one reads it."
