@@ -67,8 +67,8 @@ def _without_folders_of_settings(scores: Scores, command: str | None) -> tuple[S
 
 
 def _is_path(text: str) -> bool:
-    """Tell whether a text is an absolute path that names a folder of the author's. Every machine has `/` and `/dev`."""
-    return os.path.isabs(text) and PurePath(text).parent not in (PurePath("/"), PurePath("/dev"))
+    """Tell whether a text is an absolute path of the author's own. Every machine has `/` and `/dev/null`."""
+    return os.path.isabs(text) and bool(PurePath(text).name) and os.path.dirname(text) != "/dev"
 
 
 def _names_of_files(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shlex
 
 import numpy as np
 import pytest
@@ -137,8 +138,9 @@ def test_noise_and_estimates_are_drawn_differently(show):
 def test_text_from_users_stays_text(show):
     fields = {"examples": (HOSTILE,) * 3, "settings": {"model": "</title><b>", HOSTILE: HOSTILE}}
     details = {"warnings": [HOSTILE, "<b>->1e-9"], "tokens": ["<img src=x>"]}
-    page = show(samples.scores("positions", [[[[1, 2, 3]]]], labels=("0",), details=details, **fields), command=HOSTILE)
-    assert page.texts(".prompt, #command") == [HOSTILE] * 4
+    command = shlex.join(["headgate", "sweep", "--prompt", HOSTILE])
+    page = show(samples.scores("positions", [[[[1, 2, 3]]]], labels=("0",), details=details, **fields), command=command)
+    assert page.texts(".prompt, #command") == [HOSTILE] * 3 + [command]
     assert page.texts(".warning, .heatmap th span") == [f"Warning: {HOSTILE}", "Warning: <b>->1e-9", "0 <img src=x>"]
     assert page.texts("#settings dd") == ["</title><b>", HOSTILE]
     assert page.texts("#tokens .token") == ["<img src=x>"]
