@@ -4,18 +4,18 @@ Each function returns `logits(weights, tokens)`, which computes the logits of ev
 """
 
 import json
-from pathlib import Path
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from huggingface_hub import snapshot_download
 from safetensors.flax import load_file
+
+from jax_headgate._checkpoints.hub import Repository
 
 
 def _published(name):
-    folder = Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+    folder = Repository(name, None, ["config.json", "model.safetensors"]).folder
     tensors = load_file(folder / "model.safetensors")
     tensors = {key.removeprefix("transformer.").removeprefix("model."): value for key, value in tensors.items()}
     return json.loads((folder / "config.json").read_bytes()), jax.tree.map(jnp.float32, tensors)

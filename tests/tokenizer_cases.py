@@ -3,7 +3,8 @@
 import json
 import shutil
 import string
-from pathlib import Path
+
+from jax_headgate._checkpoints.hub import Repository
 
 TEXTS = [
     "Hello there, world!",
@@ -57,10 +58,8 @@ def write(name, folder):
     """A case's config and tokenizer files."""
     source, settings, removed = CASES[name]
     if "/" in source:
-        from huggingface_hub import snapshot_download
-
         names = ["config.json", "tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt"]
-        snapshot = Path(snapshot_download(source, allow_patterns=names))
+        snapshot = Repository(source, None, names).folder
         for path in (path for pattern in names for path in snapshot.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
     else:

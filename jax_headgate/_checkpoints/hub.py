@@ -13,6 +13,7 @@ class Repository:
 
         self.name = name
         self._asked = revision
+        revision = self._served_commit() or revision
         with self._explaining():
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=list(small_files), tqdm_class=_no_bar()
@@ -39,6 +40,22 @@ class Repository:
 
         with self._explaining():
             huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
+
+    def _served_commit(self) -> str | None:
+        """Return the commit that `config.json` is served from, or `None` for an adapter or without a connection.
+
+        `snapshot_download` would take the commit from the hub's index of models. A mirror's index can name a commit
+        that the mirror does not hold, and the model would then seem not to exist.
+        """
+        import huggingface_hub
+
+        # After a failure here, `snapshot_download` uses the cache or reports the cause.
+        with suppress(OSError), self._explaining():
+            # Asking first fails at once without a connection, whereas a download would retry for half a minute.
+            if huggingface_hub.file_exists(self.name, "config.json", revision=self._asked):
+                # The download also notes the revision's commit in the cache, which later loads need offline.
+                return Path(huggingface_hub.hf_hub_download(self.name, "config.json", revision=self._asked)).parent.name
+        return None
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save
 import jax_headgate as hg
 from jax_headgate._checkpoints.hub import Repository
 
-COMMIT = "a" * 40
+COMMIT, UNHELD_COMMIT = "a" * 40, "b" * 40
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -30,6 +30,8 @@ class Hub(BaseHTTPRequestHandler):
             self.close_connection = True
         elif self.server.refusal:
             self.reply(*self.server.refusal)
+        elif UNHELD_COMMIT in path:
+            self.reply(404, {})
         elif "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()
@@ -37,7 +39,8 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, {}, json.dumps(entries).encode())
         elif "/api/" in path:
             siblings = [{"rfilename": name} for name in files]
-            self.reply(200, {}, json.dumps({"id": "own/model", "sha": COMMIT, "siblings": siblings}).encode())
+            commit = COMMIT if COMMIT in path else self.server.indexed_commit
+            self.reply(200, {}, json.dumps({"id": "own/model", "sha": commit, "siblings": siblings}).encode())
         elif name in files:
             self.reply(200, {"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": COMMIT}, files[name])
         else:
@@ -61,6 +64,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.refusal, server.hangs_up = {}, None, False
+        server.indexed_commit = COMMIT
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -101,6 +105,22 @@ def test_a_lost_connection_is_named(hub, monkeypatch):
     monkeypatch.setattr("jax_headgate._checkpoints.hub.hasattr", lambda *_: False, raising=False)
     with pytest.raises(ConnectionError, match="no network connection to the hub"):
         repository.has("model.safetensors")
+
+
+def test_a_mirror_whose_index_names_another_commit_still_gives_the_model(hub, checkpoint):
+    hub.files = {path.name: path.read_bytes() for path in checkpoint("gpt2").iterdir()}
+    hub.indexed_commit = UNHELD_COMMIT
+    assert Repository("own/model", None, ["config.json"]).commit == COMMIT
+    logits = hg.load_model("own/model")([tiny.rows("causal")[0]["prompt"]])[0]
+    np.testing.assert_allclose(logits, tiny.stored("gpt2")["logits"], atol=5e-5)
+
+
+def test_a_model_that_was_loaded_once_loads_without_a_connection(hub, checkpoint):
+    hub.files = {path.name: path.read_bytes() for path in checkpoint("gpt2").iterdir()}
+    hg.load_model("own/model")
+    hub.hangs_up = True
+    logits = hg.load_model("own/model")([tiny.rows("causal")[0]["prompt"]])[0]
+    np.testing.assert_allclose(logits, tiny.stored("gpt2")["logits"], atol=5e-5)
 
 
 def test_one_file_is_preferred_to_shards_whatever_is_cached(hub, tmp_path):

@@ -10,14 +10,14 @@ from libraries.oracle import by_path, check, check_sweep, load
 from transform.toys import normal
 
 import jax_headgate as hg
+from jax_headgate._checkpoints.hub import Repository
 
 transformers = load("transformers")
 
 
 def pretrained(kind, name):
     """From the safetensors file, which needs neither PyTorch nor a Flax checkpoint."""
-    folder = load("huggingface_hub").snapshot_download(name, allow_patterns=["*config.json", "model.safetensors"])
-    return kind.from_pretrained(folder)
+    return kind.from_pretrained(Repository(name, None, ["*config.json", "model.safetensors"]).folder)
 
 
 @pytest.fixture(scope="module")
