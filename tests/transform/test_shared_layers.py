@@ -76,7 +76,6 @@ def test_heads_that_are_copied_together_with_other_arrays_are_gated():
     assert_gates_scale_rows(lambda weights, x: model(weights, x, layer), WEIGHTS, X)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="a barrier may not take references yet")
 def test_a_barrier_may_hold_a_reference_before_the_heads():
     def layer(w, x):
         _, heads = lax.optimization_barrier((jax.new_ref(jnp.zeros(3)), attend(w, x)))
