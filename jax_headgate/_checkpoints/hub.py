@@ -51,8 +51,9 @@ class Repository:
 
         # After a failure here, `snapshot_download` uses the cache or reports the cause.
         with suppress(OSError), self._explaining():
-            # Asking first fails at once without a connection, whereas a download would retry for half a minute.
-            if huggingface_hub.file_exists(self.name, "config.json", revision=self._asked):
+            # The index fails at once without a connection, whereas a request for a file is retried for half a minute.
+            listed = huggingface_hub.model_info(self.name, revision=self._asked).siblings or []
+            if any(file.rfilename == "config.json" for file in listed):
                 # The download also notes the revision's commit in the cache, which later loads need offline.
                 return Path(huggingface_hub.hf_hub_download(self.name, "config.json", revision=self._asked)).parent.name
         return None

@@ -115,10 +115,11 @@ def test_a_mirror_whose_index_names_another_commit_still_gives_the_model(hub, ch
     np.testing.assert_allclose(logits, tiny.stored("gpt2")["logits"], atol=5e-5)
 
 
-def test_a_model_that_was_loaded_once_loads_without_a_connection(hub, checkpoint):
+def test_a_model_that_was_loaded_once_loads_at_once_without_a_connection(hub, checkpoint, monkeypatch):
     hub.files = {path.name: path.read_bytes() for path in checkpoint("gpt2").iterdir()}
     hg.load_model("own/model")
     hub.hangs_up = True
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("the client waited in order to try again"))
     logits = hg.load_model("own/model")([tiny.rows("causal")[0]["prompt"]])[0]
     np.testing.assert_allclose(logits, tiny.stored("gpt2")["logits"], atol=5e-5)
 
