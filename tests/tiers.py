@@ -24,7 +24,7 @@ SLOW_CASES = {
     "test_every_parts_effect_matches_hooks": (
         "bert-mean gemma-patch gemma2-patch gemma3_multimodal-patch gpt_neo-patch ministral-patch ministral3-patch "
         "mistral-patch olmo3-patch opt-patch qwen2-patch qwen3-patch qwen3_moe-patch smollm3-patch t5-mean "
-        "gemma4-patch gemma4_moe-patch gpt_oss-patch"
+        "gemma4-patch gemma4_moe-patch gpt_oss-patch gptj-patch phi3-patch gemma3-zero"
     ),
     "test_a_neurons_effect_equals_that_of_zeroing_its_weights": "gemma2 gpt_neox t5",
     "test_edges_match_hooks": (
@@ -37,7 +37,10 @@ SLOW_CASES = {
         "olmo3 gpt_neo gptj opt_post_norm mixtral phi3 gpt_oss gemma4"
     ),
     "test_pruning_twice_and_emptying_a_layer_equals_gating": "llama_linear qwen2 distilbert_classifier phi3 gptj",
-    "test_sweeps_match_the_reference": "gpt2.ioi_32.mean gpt2.ioi_32.zero distilgpt2.capitals_multi_token.zero",
+    "test_sweeps_match_the_reference": (
+        "gpt2.ioi_32.mean gpt2.ioi_32.zero distilgpt2.capitals_multi_token.zero gpt2.ioi_mixed_14.mean "
+        "smollm2-135m.ioi_mixed_14.zero"
+    ),
     "test_encoders_and_t5_match_transformers": "bert-base-uncased roberta-base t5-small",
     "test_real_models_write_and_score_as_in_transformers": "openai-community/gpt2",
     "test_every_float32_program_lowers_for_cuda_and_tpu_and_rounds_no_product": "t5-False",
@@ -68,10 +71,21 @@ SLOW_CASES = {
     "test_a_loaded_model_under_jit_matches_the_plain_loop": "head-mean-None head-template-0.1@A,2.3@end,1.0",
     "test_references_are_over_the_whole_stream": "restore template",
     "test_skipping_tokens_leaves_edges_as_they_are": "False",
-    "test_changes_in_parts_and_edges": "loaded-parts cores-parts cores-edge",
+    "test_changes_in_parts_and_edges": "loaded-parts cores-parts cores-edge own-edge",
     "test_edges_are_gated_rightly_or_refused": "2 3 6 8",
+    "test_parts_are_gated_and_recorded_rightly_or_refused": "5 6 7 8",
+    "test_random_gates_by_example_and_position_match_a_loop": (
+        "head,mlp,resid,q,k,v,pattern-template-rows1 edge-mean-rows3"
+    ),
+    "test_the_position_sweep_agrees_with_a_plain_loop": "zero",
+    "test_paths_ablate_a_senders_edges_into_all_receivers_together": "mean",
+    "test_gradients_reach_every_stack": "bert",
+    "test_each_path_lowers_as_the_device_would_get_it": (
+        "heads_and_MLPs_zeroed-float32-tpu bfloat16_checkpoint-float32-tpu float16_checkpoint-float32-tpu "
+        "edges_patched-float32-tpu gradients-float32-tpu own_model_effects-float32-tpu"
+    ),
 }
-# Whole tests, of what a quicker test checks on a tiny model or from Python.
+# Whole tests, of what a quicker test checks on a tiny model, from Python, or on one more search for a circuit.
 SLOW_TESTS = (
     "test_features_take_given_values_and_steering",
     "test_a_feature_at_one_position",
@@ -96,6 +110,9 @@ SLOW_TESTS = (
     "test_gpt2_has_its_known_heads_shares_and_patterns",
     "test_orders_that_suit_only_their_own_examples_give_a_larger_circuit",
     "test_products_in_terms_match_the_reference",
+    "test_a_circuits_largest_scores_give_its_curve",
+    "test_one_of_two_commands_writes_the_results",
+    "test_the_notebook_prints_and_draws_what_it_shows",
 )
 
 

@@ -67,7 +67,7 @@ def exported_programs(path, setting, platform):
 
 
 def case(path, dtype, platform):
-    """By default, each path is lowered for both platforms, and in both dtypes. The other pairings are slow tests."""
+    """CUDA gets bfloat16, and a TPU float32. The other pairings are slow tests, as are those in `tiers.py`."""
     is_default = path is KERNEL or (dtype, platform) in [("bfloat16", "cuda"), ("float32", "tpu")]
     name = f"{path.name}-{dtype}-{platform}".replace(",", "").replace(" ", "_")
     return pytest.param(path, dtype, platform, id=name, marks=() if is_default else pytest.mark.slow)
