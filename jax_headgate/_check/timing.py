@@ -58,15 +58,17 @@ def back_to_back(*calls: Callable[[], object], seconds: float = 1.0, least: int 
 
 
 def matmul_rate(dtype: str = "float32", seconds: float = 1.0) -> float:
-    """Measure the FLOP/s of XLA's matrix product on the default device, for the fastest of several shapes."""
+    """Measure the FLOP/s of XLA's matrix product on the default device, for the fastest of several products."""
     # The operands repeat one pool of random numbers, since drawing them all would take longer than multiplying them.
     pool = np.random.default_rng(0).standard_normal(2**20 + 1).astype(jnp.dtype(dtype))
-    product = jit_alone(partial(jnp.matmul, precision="highest"))
+    # A CPU multiplies bfloat16 at its full rate only if the result is float32, which is how a sweep asks for it.
+    result_types = sorted({dtype, "float32"})
+    products = [jit_alone(partial(jnp.matmul, precision="highest", preferred_element_type=t)) for t in result_types]
     rates = []
     for rows, inputs, outputs in _CPU_PRODUCTS if jax.default_backend() == "cpu" else _ACCELERATOR_PRODUCTS:
         left, right = jax.device_put([np.resize(pool, (rows, inputs)), np.resize(pool, (inputs, outputs))])
-        (each,) = back_to_back(partial(product, left, right), seconds=seconds)
-        rates.append(2 * rows * inputs * outputs / each)
+        times = back_to_back(*(partial(product, left, right) for product in products), seconds=seconds)
+        rates.append(2 * rows * inputs * outputs / min(times))
     return max(rates)
 
 
