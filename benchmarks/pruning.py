@@ -94,10 +94,11 @@ def main():
     if args.command == "heads":
         return remove_heads(args.model)
     whole = hg.load_model(args.model)
+    # A model reads its tokenizer when it is first given text, so its folder must last until then.
     with tempfile.TemporaryDirectory() as scratch:
         pruned = fit(whole, args.fit, args.out or scratch) if args.command == "flops" else hg.load_model(args.folder)
-    if args.command != "time":
-        compare_accuracy(whole, pruned, args.test)
+        if args.command != "time":
+            compare_accuracy(whole, pruned, args.test)
     if args.command != "accuracy":
         compare_time(whole, pruned)
 

@@ -22,6 +22,11 @@ class Tokenizer:
         import tokenizers
 
         self._arguments = folder, config
+        if not folder.is_dir():
+            raise ValueError(
+                f"cannot load the tokenizer, because the model's folder {folder} no longer exists; a model reads its "
+                "tokenizer when it is first given text, so keep the folder until then"
+            )
         try:
             files = TokenizerFiles(folder, config)
             tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(files.description()))

@@ -2,12 +2,13 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import tiny
 import tokenizer_cases
 
-from jax_headgate import read_prompts
+from jax_headgate import load_model, read_prompts
 from jax_headgate._checkpoints.tokenizer import Tokenizer
 from jax_headgate._networks.description import ModelDescription
 from jax_headgate._prompts.preparation import make_study
@@ -119,3 +120,12 @@ def test_what_cannot_be_matched_is_refused(tmp_path, settings, message):
     (tokenizer_cases.write("llama", tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings))
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
+
+
+def test_a_folder_that_was_deleted_after_loading_is_named_as_the_cause(tmp_path):
+    stored = tiny.stored("gpt2")
+    folder = tiny.write(tmp_path / "model", stored["config"], stored["shapes"])
+    model = load_model(folder)
+    shutil.rmtree(folder)
+    with pytest.raises(ValueError, match="no longer exists; .* keep the folder until then"):
+        model.experiment([{"prompt": "a b", "answer": "c"}])
