@@ -127,5 +127,5 @@ def test_a_folder_that_was_deleted_after_loading_is_named_as_the_cause(tmp_path)
     folder = tiny.write(tmp_path / "model", stored["config"], stored["shapes"])
     model = load_model(folder)
     shutil.rmtree(folder)
-    with pytest.raises(ValueError, match="no longer exists; .* keep the folder until then"):
+    with pytest.raises(ValueError, match=r"no longer exists; .* keep the folder until then"):
         model.experiment([{"prompt": "a b", "answer": "c"}])
