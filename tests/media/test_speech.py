@@ -208,7 +208,9 @@ def test_other_parts_have_the_effects_of_their_gates_in_a_plain_pass(model, part
     for name in (layout.names[0], layout.names[-1]):
         logits = gated(layout.gates(off=name), features, decoder_tokens=tokens)
         value = np.asarray(jax.nn.log_softmax(logits[0]))[[3, 4, 5, 6], [4, 9, 6, speech.END]].sum()
-        np.testing.assert_allclose(scores.per_example[layout.index(name)][0], value - STORED["baseline"][0], atol=2e-4)
+        # The effects of neurons are a list, and those of other parts are a map by layer.
+        index = scores.labels.index(name) if part == "neuron" else layout.index(name)
+        np.testing.assert_allclose(scores.per_example[index][0], value - STORED["baseline"][0], atol=2e-4)
 
 
 @pytest.mark.slow
